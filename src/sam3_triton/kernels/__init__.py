@@ -6,6 +6,8 @@ import shutil
 from functools import cache
 from importlib.util import find_spec
 
+import torch
+
 from sam3_triton.cache import cache_dir
 
 log = logging.getLogger(__name__)
@@ -24,4 +26,21 @@ def available() -> bool:
         os.environ.setdefault("TRITON_CACHE_DIR", str(cache_dir("kernels")))
         return True
     log.warning("%s: the model runs uncompiled, which is slower.", lack)
+    return False
+
+
+@cache
+def compiles_cuda(device: torch.device) -> bool:
+    """Whether the kernels in CUDA C++ can run there too."""
+    if device.type != "cuda" or not available():
+        return False
+    try:
+        from sam3_triton.kernels import nvrtc
+    except ImportError:
+        lack = "cuda-bindings is not installed"
+    else:
+        if nvrtc.knows(torch.cuda.get_device_capability(device)):
+            return True
+        lack = "NVRTC is missing, or does not know this GPU"
+    log.warning("%s: JPEG files are decoded on the CPU, which is slower.", lack)
     return False

@@ -22,6 +22,7 @@ _SOURCES = (
     "contract.py",
     "network/*.py",
     "kernels/*.py",
+    "kernels/*.cu",
     "runners/*.py",
     "pipeline/*.py",
     "convert/reference.py",
