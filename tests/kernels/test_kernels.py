@@ -25,7 +25,7 @@ from sam3_triton.kernels import (
     self_attention,
     stand_ins,
 )
-from sam3_triton.kernels.exact_linear import exact_linear
+from sam3_triton.kernels.small_linear import small_linear
 from sam3_triton.network import masks, ops, queries
 from sam3_triton.pipeline import mask_rle, preprocess
 
@@ -160,12 +160,17 @@ def test_conv3x3_and_laid_out():
 
 
 @twin
-@pytest.mark.parametrize(("rows", "inputs", "outputs"), [(21, 262, 4), (510, 40, 511)])
-def test_exact_linear(rows, inputs, outputs):
+@pytest.mark.parametrize(
+    ("rows", "inputs", "outputs"), [(21, 262, 4), (510, 40, 511), (9, 1100, 20)]
+)
+def test_small_linear(rows, inputs, outputs):
     x, weight, bias = exact(1, rows, inputs), exact(outputs, inputs), exact(outputs)
     wanted = F.linear(x.double(), weight.double(), bias.double())
-    assert_close(exact_linear(x, weight, bias, relu=False), wanted, 2e-6)
-    assert_close(exact_linear(x, weight, bias, relu=True), wanted.relu(), 2e-6)
+    assert_close(small_linear(x, weight, bias, None), wanted, 2e-6)
+    assert_close(small_linear(x, weight, bias, "relu"), wanted.relu(), 2e-6)
+    half = [tensor.half() for tensor in (x, weight / inputs**0.5, bias)]
+    wanted = F.gelu(F.linear(*(tensor.double() for tensor in half)))
+    assert_close(small_linear(*half, "gelu"), wanted, 5e-4)
 
 
 @twin

@@ -6,6 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from sam3_triton.kernels import self_attention
+from sam3_triton.kernels.early import await_inputs, can_start_early
 
 _LARGE = 256  # queries and keys
 _QUERIES = 64
@@ -62,10 +63,14 @@ def attention(
             steps,
         ),
         num_stages=2,
+        launch_pdl=can_start_early(q),
     )
     if splits > 1:
         rows = batch * queries * heads
-        _join[(triton.cdiv(rows, 8),)](parts, scales, out, rows, splits, head_width, head_block, 8)
+        _join[(triton.cdiv(rows, 8),)](
+            *(parts, scales, out, rows, splits, head_width, head_block, 8),
+            launch_pdl=can_start_early(q),
+        )
     return out
 
 
@@ -101,6 +106,7 @@ def _attend(
     channel = head * HEAD_WIDTH + tl.arange(0, HEAD_BLOCK)[None, :]
     in_head = tl.arange(0, HEAD_BLOCK)[None, :] < HEAD_WIDTH
     offset = tl.arange(0, KEY_BLOCK)
+    await_inputs()
     asking = tl.load(q + item * q_steps[0] + asked * q_steps[1] + channel, in_head, other=0.0)
     if bias is not None:
         bias += item * bias_steps[0] + head * bias_steps[1] + asked * bias_steps[2]
@@ -162,6 +168,7 @@ def _join(
     top = tl.full([ROWS, 1], -1e30, tl.float32)
     total = tl.zeros([ROWS, 1], tl.float32)
     mixed = tl.zeros([ROWS, HEAD_BLOCK], tl.float32)
+    await_inputs()
     for split in tl.static_range(SPLITS):
         scale = tl.load(scales + split * rows + row, row < rows, other=0.0)
         part = tl.load(parts + (split * rows + row) * HEAD_WIDTH + channel, inside, other=0.0)

@@ -5,6 +5,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from sam3_triton.kernels.early import await_inputs, can_start_early
+
 
 def move_boxes(
     boxes: Tensor, change: Tensor, width: int, dtype: torch.dtype
@@ -16,6 +18,7 @@ def move_boxes(
         boxes.contiguous(),
         change.contiguous(),
         *(moved, corners, codes, code, triton.next_power_of_2(code)),
+        launch_pdl=can_start_early(boxes),
     )
     return moved, corners, codes
 
@@ -48,6 +51,7 @@ def _move(
     BLOCK: tl.constexpr,
 ) -> None:
     box, part = tl.program_id(0) * 4, tl.arange(0, 4)
+    await_inputs()
     tl.store(moved + box + part, _shifted(boxes, change, box + part))
     centre = _shifted(boxes, change, box + part % 2)
     side = _shifted(boxes, change, box + part % 2 + 2)

@@ -56,7 +56,7 @@ def matmul(
 
 
 @triton.jit
-def _gelu(x: tl.tensor) -> tl.tensor:
+def exact_gelu(x: tl.tensor) -> tl.tensor:
     """The erf form, to 5e-7: the polynomial is a minimax fit to log2 of the normal tail."""
     t = tl.minimum(tl.abs(x), 6.0)
     tail = (-0.00047885428 * t + 0.00712695106) * t - 0.0519446527
@@ -98,7 +98,7 @@ def _matmul(
                 half *= tl.load(scale + column, column < COLUMNS, other=0.0)[None, :]
             half += tl.load(bias + column, column < COLUMNS, other=0.0).to(tl.float32)[None, :]
             if GELU:
-                half = _gelu(half)
+                half = exact_gelu(half)
             if cos is not None:
                 half = turn(half, cos, sin, top, edge, COLUMNS // 3 * 2, TOKENS, PAIRS)
             out.store([top, edge], half.to(out.dtype))

@@ -5,6 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from sam3_triton.kernels.early import await_inputs, can_start_early
 from sam3_triton.network.ops import Normed
 
 
@@ -34,6 +35,7 @@ def add_norm(
         stream.numel() // width,
         rows if position is None else position.numel() // width,
         *(eps, post, width, block, rows_each),
+        launch_pdl=can_start_early(stream),
     )
     return Normed(summed, value, placed)
 
@@ -61,13 +63,14 @@ def _add_norm(
     column = tl.arange(0, BLOCK)[None, :]
     inside = (row < rows) & (column < WIDTH)
     at = row * WIDTH + column
+    scale, shift = tl.load(weight + column, column < WIDTH), tl.load(bias + column, column < WIDTH)
+    await_inputs()
     x = tl.load(stream + row % stream_rows * WIDTH + column, inside, other=0.0).to(tl.float32)
     if update is not None:
         x += tl.load(update + at, inside, other=0.0).to(tl.float32)
     centred = tl.where(inside, x - tl.sum(x, 1)[:, None] / WIDTH, 0.0)
     normed = centred * tl.rsqrt(tl.sum(centred * centred, 1)[:, None] / WIDTH + eps)
-    normed *= tl.load(weight + column, column < WIDTH)
-    normed += tl.load(bias + column, column < WIDTH)
+    normed = normed * scale + shift
     tl.store(summed + at, normed if POST else x, inside)
     tl.store(value + at, normed.to(value.dtype.element_ty), inside)
     if position is not None:

@@ -10,8 +10,12 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
+from sam3_triton.kernels.early import await_inputs, can_start_early
+
 _QUERIES = 64
 _LONG = 1024  # tokens from which wider steps pay
+_LONG_LAUNCH = {"num_stages": 3}
+_SHORT_LAUNCH = {"num_stages": 2, "maxnreg": 96}  # five blocks to a multiprocessor
 
 
 def suits(q: Tensor, k: Tensor, heads: int) -> bool:
@@ -27,7 +31,8 @@ def self_attention(q: Tensor, k: Tensor, v: Tensor, heads: int) -> Tensor:
         TensorDescriptor.from_tensor(q, [1, _QUERIES, head_width]),
         *(TensorDescriptor.from_tensor(x, [1, step, head_width]) for x in (k, v)),
         *(out, tokens, heads, head_width, _QUERIES, step),
-        num_stages=3,
+        **(_LONG_LAUNCH if tokens >= _LONG else _SHORT_LAUNCH),
+        launch_pdl=can_start_early(q),
     )
     return out
 
@@ -63,6 +68,7 @@ def _attend(
     WHOLE: tl.constexpr = TOKENS // STEP * STEP
     item, channel = tl.program_id(1) // HEADS, tl.program_id(1) % HEADS * WIDTH
     first = tl.program_id(0) * QUERIES
+    await_inputs()
     asking = q.load([item, first, channel]).reshape(QUERIES, WIDTH)
     top = tl.full([QUERIES], -1e30, tl.float32)
     total = tl.zeros([QUERIES], tl.float32)

@@ -6,24 +6,28 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from sam3_triton.kernels import attention, boxes, matmul, norm, pixels, rotary
-from sam3_triton.kernels.exact_linear import exact_linear
+from sam3_triton import kernels
+from sam3_triton.kernels import attention, boxes, branches, matmul, norm, pixels, rotary
 from sam3_triton.kernels.fp8 import Fp8Linear
+from sam3_triton.kernels.small_linear import small_linear
 from sam3_triton.network import masks, ops, queries
 
 _MANY_ROWS = 1024  # below this, cuBLAS has better tiles than ours
 _SMALL_FP32 = 2048  # rows
+_SMALL_HALF = 2**27  # multiplications
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None, activation: str | None) -> Tensor:
     if bias is None or activation not in (None, "relu", "gelu"):
         return NotImplemented
+    if _is_small(x, weight):
+        return small_linear(x, weight, bias, activation)
+    if activation and (product := _ping_pong(x, weight, bias, activation, None)) is not None:
+        return product
     if activation == "gelu":
         if _worth_fusing(x, weight):
             return matmul.matmul(x, weight, bias, gelu=True)
         return F.gelu(F.linear(x, weight, bias))  # which computes in FP32 by itself
-    if x.dtype == torch.float32 and x.shape[:-1].numel() < _SMALL_FP32:
-        return exact_linear(x, weight, bias, relu=activation == "relu")
     if activation == "relu":
         flat = torch._addmm_activation(bias, x.reshape(-1, x.shape[-1]), weight.T)
         return flat.view(*x.shape[:-1], -1)
@@ -34,6 +38,8 @@ def project_rotated(x: Tensor, packed: Any, cos: Tensor, sin: Tensor) -> tuple[T
     layer = packed.whole
     if isinstance(layer, Fp8Linear):
         qkv = layer(x, (cos, sin))
+    elif (product := _ping_pong(x, layer.weight, layer.bias, None, (cos, sin))) is not None:
+        qkv = product
     elif _worth_fusing(x, layer.weight):
         qkv = matmul.matmul(x, layer.weight, layer.bias, rotation=(cos, sin))
     else:
@@ -47,6 +53,28 @@ def laid_out(x: Tensor) -> Tensor:
     return x.view(torch.complex128).contiguous().view(x.dtype)  # moves 16 bytes at a time
 
 
+def _is_small(x: Tensor, weight: Tensor) -> bool:
+    rows = x.shape[:-1].numel()
+    if x.dtype == torch.float32:
+        return rows < _SMALL_FP32
+    return rows * weight.numel() <= _SMALL_HALF
+
+
+def _ping_pong(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor,
+    activation: str | None,
+    rotation: tuple[Tensor, Tensor] | None,
+) -> Tensor | None:
+    if _worth_fusing(x, weight) and kernels.compiles_cuda(x.device):
+        from sam3_triton.kernels import ping_pong
+
+        if ping_pong.suits(weight, rotation):
+            return ping_pong.matmul(x, weight, bias, activation, rotation)
+    return None
+
+
 def _worth_fusing(x: Tensor, weight: Tensor) -> bool:
     return x.shape[:-1].numel() >= _MANY_ROWS and matmul.suits(x, weight)
 
@@ -56,6 +84,7 @@ STAND_INS: ops.Replacements = {
     ops.add_norm: norm.add_norm,
     ops.project_rotated: project_rotated,
     ops.attention: attention.attention,
+    ops.together: branches.together,
     ops.laid_out: laid_out,
     ops.conv3x3: pixels.conv3x3,
     ops.edge_bias: boxes.edge_bias,

@@ -32,8 +32,11 @@ class FusionLayer(nn.Module):
         padding: Tensor,
     ) -> tuple[Tensor, Tensor]:
         normed = self.norm1(stream, update, position)
-        stream, x, _ = self.norm2(normed.stream, self.self_attention(normed))
-        stream, x, _ = self.norm3(stream, self.prompt_attention(x, prompt, padding))
+        update, (k, v) = ops.together(
+            lambda: self.self_attention(normed), lambda: self.prompt_attention.kv(prompt)
+        )
+        stream, x, _ = self.norm2(normed.stream, update)
+        stream, x, _ = self.norm3(stream, self.prompt_attention.attend(x, k, v, padding))
         return stream, self.mlp(x)
 
 
@@ -44,7 +47,7 @@ class Found(NamedTuple):
     pred_logits: Tensor
     presence_logits: Tensor
     filters: Tensor
-    coarse: Tensor
+    features: Tensor  # of each pixel, or the coarse ones that they are made from
 
 
 class Decoder(nn.Module):
@@ -60,9 +63,14 @@ class Decoder(nn.Module):
         self.dtype = weights.dtype
 
     def find(
-        self, fpn_feat_2: Tensor, fpn_pos_2: Tensor, prompt_features: Tensor, prompt_mask: Tensor
+        self,
+        fpn_feat_2: Tensor,
+        fpn_pos_2: Tensor,
+        prompt_features: Tensor,
+        prompt_mask: Tensor,
+        skips: tuple[Tensor, Tensor] | None = None,  # fpn_feat_0 and fpn_feat_1
     ) -> Found:
-        """Everything that does not work at the masks' resolution."""
+        """Without `skips`, nothing is done at the masks' resolution."""
         position = ops.tokens(fpn_pos_2)
         prompt, padding = prompt_features.to(self.dtype), ops.padding_bias(prompt_mask)
         stream, update = ops.tokens(fpn_feat_2), None
@@ -71,13 +79,19 @@ class Decoder(nn.Module):
         fused = stream if update is None else stream + update
         image, placed = fused.to(self.dtype), (fused + position).to(self.dtype)
 
-        queries, boxes, presence = self.queries(image, placed, prompt, padding)
-        logits, order = self.scorer(queries, prompt_features, prompt_mask).topk(queries.shape[1])
+        def without_queries() -> tuple[Tensor, Tensor]:
+            mean = self.scorer.summarise(prompt_features, prompt_mask)
+            coarse = self.masks.coarse(fused, prompt, padding)
+            return mean, self.masks.pixels(coarse, *skips) if skips else coarse
+
+        (queries, boxes, presence), (mean, features) = ops.together(
+            lambda: self.queries(image, placed, prompt, padding), without_queries, filler=True
+        )
+        logits, order = self.scorer(queries, mean).topk(queries.shape[1])
         boxes, queries = (
             x.gather(1, order[..., None].expand(-1, -1, x.shape[-1])) for x in (boxes, queries)
         )
-        coarse = self.masks.coarse(fused, prompt, padding)
-        return Found(boxes, logits.clamp(-12, 12), presence, self.masks.filters(queries), coarse)
+        return Found(boxes, logits.clamp(-12, 12), presence, self.masks.filters(queries), features)
 
     def forward(
         self,
@@ -89,8 +103,9 @@ class Decoder(nn.Module):
         prompt_mask: Tensor,
         mask_ranks: Tensor | None = None,
     ) -> tuple[Tensor, ...]:
-        found = self.find(fpn_feat_2, fpn_pos_2, prompt_features, prompt_mask)
-        pixels = self.masks.pixels(found.coarse, fpn_feat_0, fpn_feat_1)
+        skips = (fpn_feat_0, fpn_feat_1)
+        found = self.find(fpn_feat_2, fpn_pos_2, prompt_features, prompt_mask, skips)
+        pixels = found.features
         filters = found.filters if mask_ranks is None else found.filters.index_select(1, mask_ranks)
         semantic = self.masks.paint(self.masks.semantic_filter, pixels)
         return self.masks.paint(filters, pixels), *found[:3], semantic

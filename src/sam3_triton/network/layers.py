@@ -107,7 +107,10 @@ class PromptAttention(nn.Module):
 
     def forward(self, x: Tensor, prompt: Tensor, padding: Tensor) -> Tensor:
         k, v = self.kv(prompt)
-        q = self.q(x).expand(prompt.shape[0], -1, -1)
+        return self.attend(x, k, v, padding)
+
+    def attend(self, x: Tensor, k: Tensor, v: Tensor, padding: Tensor) -> Tensor:
+        q = self.q(x).expand(k.shape[0], -1, -1)
         return self.output(ops.attention(q, k, v, self.heads, padding))
 
 
@@ -122,8 +125,13 @@ class ImageAttention(nn.Module):
         self.heads = heads
 
     def forward(self, x: Tensor, image: Tensor, placed: Tensor, *biases: Tensor) -> Tensor:
-        mixed = ops.attention(self.q(x), self.k(placed), self.v(image), self.heads, *biases)
-        return self.output(mixed)
+        return self.attend(x, *self.keys_and_values(image, placed), *biases)
+
+    def keys_and_values(self, image: Tensor, placed: Tensor) -> tuple[Tensor, Tensor]:
+        return self.k(placed), self.v(image)
+
+    def attend(self, x: Tensor, k: Tensor, v: Tensor, *biases: Tensor) -> Tensor:
+        return self.output(ops.attention(self.q(x), k, v, self.heads, *biases))
 
 
 def feed_forward(w: Weights, config: BackboneConfig | TextConfig | HeadConfig) -> nn.Sequential:

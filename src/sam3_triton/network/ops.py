@@ -17,6 +17,7 @@ from torch import Tensor
 
 P = ParamSpec("P")
 T = TypeVar("T")
+U = TypeVar("U")
 Replacements = Mapping[Callable[..., Any], Callable[..., Any]]
 
 MASKED = -10000.0  # added to the attention score of padding; finite in FP16
@@ -48,6 +49,12 @@ def replaced(replacements: Replacements) -> Iterator[None]:
         yield
     finally:
         _replacements.reset(token)
+
+
+@replaceable
+def together(main: Callable[[], T], aside: Callable[[], U], filler: bool = False) -> tuple[T, U]:
+    """Two steps that do not need each other. A `filler` is long, and must not hold `main` up."""
+    return main(), aside()
 
 
 @replaceable

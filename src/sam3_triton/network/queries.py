@@ -1,5 +1,8 @@
 """The query decoder, which refines one box for each query, and the scores of those boxes."""
 
+from functools import partial
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
@@ -46,17 +49,16 @@ class QueryLayer(nn.Module):
         self.mlp = feed_forward(w.exact / "mlp", config)  # Meta keeps this one in FP32 too
         self.norm4 = Norm(w / "mlp_layer_norm", width, post=True)
 
-    def forward(
-        self,
-        x: ops.Normed,
-        position: Tensor,
-        prompt: tuple[Tensor, Tensor],  # tokens and padding bias
-        image: tuple[Tensor, ...],  # tokens, placed tokens, column bias and row bias
+    def read_prompt(
+        self, x: ops.Normed, position: Tensor, prompt: Tensor, padding: Tensor
     ) -> ops.Normed:
         x = x._replace(placed=(x.stream + position).to(x.value.dtype))
         x = self.norm1(x.stream, self.self_attention(x), position)
-        x = self.norm2(x.stream, self.prompt_attention(x.placed, *prompt), position)
-        stream = self.norm3(x.stream, self.image_attention(x.placed, *image)).value
+        return self.norm2(x.stream, self.prompt_attention(x.placed, prompt, padding), position)
+
+    def read_image(self, x: ops.Normed, *seen: Tensor) -> ops.Normed:
+        """`seen` is the image's keys and values, then the column and row biases."""
+        stream = self.norm3(x.stream, self.image_attention.attend(x.placed, *seen)).value
         return self.norm4(stream, self.mlp(stream))
 
 
@@ -105,21 +107,34 @@ class QueryDecoder(nn.Module):
         boxes, corners, codes = (
             start.repeat(prompts, 1) for start in (self.boxes, self.corners, self.codes)
         )
+        layer: Any
         for layer in self.layers:
-            position = self.place(codes.reshape(prompts, rows, -1)) * self.has_box
-            biases = self._biases(corners.reshape(prompts, rows, 4))
-            x = layer(x, position, (prompt, padding), (image, placed, *biases))
+            x, seen = ops.together(
+                partial(self._read_prompt, layer, x, codes, prompt, padding),
+                partial(self._prepare_image, layer, corners, image, placed),
+            )
+            x = layer.read_image(x, *seen)
             features = self.output_norm(x.stream).value
             change = self.box_head(features).flatten(0, 1)
             boxes, corners, codes = move_boxes(boxes, change, self.width, self.dtype)
         presence = self.presence_head(self.presence_norm(x.stream[:, :1]).value)[:, 0]
         return features[:, 1:], corners.reshape(prompts, rows, 4)[:, 1:], presence.clamp(-10, 10)
 
-    def _biases(self, corners: Tensor) -> list[Tensor]:
-        return [
+    def _read_prompt(
+        self, layer: QueryLayer, x: ops.Normed, codes: Tensor, prompt: Tensor, padding: Tensor
+    ) -> ops.Normed:
+        position = self.place(codes.reshape(prompt.shape[0], len(self.start), -1)) * self.has_box
+        return layer.read_prompt(x, position, prompt, padding)
+
+    def _prepare_image(
+        self, layer: QueryLayer, corners: Tensor, image: Tensor, placed: Tensor
+    ) -> list[Tensor]:
+        corners = corners.reshape(image.shape[0], len(self.start), 4)
+        biases = [
             ops.edge_bias(corners[..., axis::2], self.grid, tuple(mlp.buffers()))  # type: ignore[arg-type]
             for axis, mlp in enumerate(self.edge_biases)
         ]
+        return [*layer.image_attention.keys_and_values(image, placed), *biases]
 
 
 class Scorer(nn.Module):
@@ -133,8 +148,10 @@ class Scorer(nn.Module):
         self.prompt_projection = Linear.read(w.exact / "text_proj", width, width)
         self.query_projection = Linear.read(w.exact / "query_proj", width, width)
 
-    def forward(self, queries: Tensor, prompt: Tensor, mask: Tensor) -> Tensor:
+    def summarise(self, prompt: Tensor, mask: Tensor) -> Tensor:
         real = mask.float()[..., None]
         prompt = self.norm(prompt, self.mlp(prompt)).value
-        mean = self.prompt_projection((prompt * real).sum(1) / real.sum(1).clamp(min=1))
+        return self.prompt_projection((prompt * real).sum(1) / real.sum(1).clamp(min=1))
+
+    def forward(self, queries: Tensor, mean: Tensor) -> Tensor:
         return (self.query_projection(queries) * mean[:, None]).sum(-1) * mean.shape[-1] ** -0.5

@@ -35,6 +35,8 @@ Tensors = Mapping[str, Tensor]
 
 
 class TunedRunner:
+    only_queues = True
+
     def __init__(self, deployment: Deployment, stages: Sequence[str]) -> None:
         self.device = current_device(deployment)
         modules: dict[str, Any] = load_modules(deployment, stages, self.device)
@@ -141,7 +143,7 @@ class _Text(_Stage):
     def run(self, inputs: Tensors, outputs: Sequence[str] | None) -> dict[str, Tensor]:
         count = self.count(inputs["input_ids"])
         ids, words = inputs["input_ids"], len(self.module.words)
-        if ids.min() < 0 or ids.max() >= words:  # it would end the CUDA context
+        if not all(0 <= min(row) <= max(row) < words for row in ids.tolist()):  # or CUDA would die
             raise InvalidInput(f"input_ids must be from 0 to {words - 1}")
         _fill(self.ids[:count], ids)
         _fill(self.mask[:count], inputs["attention_mask"])
@@ -186,10 +188,13 @@ class _Decoder(_Stage):
         self.prompt = self.zeros(self.most, tokens, self.spec.width, dtype=torch.float32)
         self.mask = self.zeros(self.most, tokens, dtype=torch.bool)
         self.image = (self.feature_map(), self.feature_map())
-        self.capture_batches(
-            lambda n: self.module.find(*self.image, self.prompt[:n], self.mask[:n])
-        )
         self.coarse, self.skips = self.feature_map(), (self.feature_map(4), self.feature_map(2))
+        find = partial(self.module.find, *self.image)
+        self.capture_batches(lambda n: find(self.prompt[:n], self.mask[:n]))
+        # One prompt's queries leave most of the GPU idle, so its pixels are made meanwhile.
+        self.with_pixels = self.pool.capture(
+            lambda: find(self.prompt[:1], self.mask[:1], self.skips)
+        )
         self.pixels = self.pool.capture(lambda: self.module.masks.pixels(self.coarse, *self.skips))
 
     def run(self, inputs: Tensors, outputs: Sequence[str] | None) -> dict[str, Tensor]:
@@ -200,8 +205,8 @@ class _Decoder(_Stage):
         _fill(self.image[1], inputs["fpn_pos_2"])
         ranks = inputs.get("mask_ranks")
         if ranks is not None:
-            _check(int(ranks.min()), 0, self.spec.queries - 1, "in mask_ranks")
-            _check(int(ranks.max()), 0, self.spec.queries - 1, "in mask_ranks")
+            for extreme in (min, max):
+                _check(extreme(ranks.tolist()), 0, self.spec.queries - 1, "in mask_ranks")
             ranks = upload(ranks, self.device)
         counts = {
             "pred_masks": self.spec.queries if ranks is None else len(ranks),
@@ -221,7 +226,7 @@ class _Decoder(_Stage):
             size, rows = min(self.most, count - start), slice(start, start + self.most)
             _fill(self.prompt.zero_()[:size, :tokens], inputs["prompt_features"][rows])
             _fill(self.mask.zero_()[:size, :tokens], inputs["prompt_mask"][rows])
-            found = self.graphs[size]()
+            found = self.with_pixels() if painted and size == 1 else self.graphs[size]()
             parts.append([tensor.clone() for tensor in found[:3]])
             if painted:
                 self._paint_each(found, ranks, {name: x[rows] for name, x in painted.items()})
@@ -231,11 +236,12 @@ class _Decoder(_Stage):
     def _paint_each(self, found: Found, ranks: Tensor | None, painted: Tensors) -> None:
         filters = {
             "pred_masks": found.filters if ranks is None else found.filters[:, ranks],
-            "semantic_seg": self.module.masks.semantic_filter.expand(len(found.coarse), -1, -1),
+            "semantic_seg": self.module.masks.semantic_filter.expand(len(found.filters), -1, -1),
         }
-        for row, coarse in enumerate(found.coarse):
-            self.coarse[0] = coarse
-            pixels = self.pixels()
+        for row, pixels in enumerate(found.features.split(1)):
+            if pixels.shape == self.coarse.shape:
+                self.coarse.copy_(pixels)
+                pixels = self.pixels()
             for name, masks in painted.items():
                 self._paint(filters[name][row], pixels, masks[row])
 
