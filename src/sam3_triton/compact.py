@@ -4,15 +4,15 @@ Every tensor costs time in the client, in Triton and in its Python backend, and 
 is copied four more times. `wire` has the same request and answer as plain tensors.
 """
 
-import itertools
 import json
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
+from sam3_triton import rle
 from sam3_triton.contract import TensorSpec
-from sam3_triton.detections import Detections
+from sam3_triton.detections import Answer, Detections
 from sam3_triton.errors import InvalidInput
 from sam3_triton.exemplars import Exemplar
 from sam3_triton.limits import Limits
@@ -74,7 +74,12 @@ def decode_request(tensors: Mapping[str, Any], limits: Limits = Limits()) -> Req
 
 
 def encode_detections(found: Detections) -> Tensors:
-    groups = (found.rles, found.semantic_rles)
+    return encode_answer(Answer(found))
+
+
+def encode_answer(answer: Answer) -> Tensors:
+    found, masks = answer
+    groups = (_encoded(found.rles) if masks is None else masks, _encoded(found.semantic_rles))
     fields = {
         "size": (found.width, found.height),
         "boxes": found.boxes.tolist(),
@@ -88,22 +93,16 @@ def encode_detections(found: Detections) -> Tensors:
         "exemplars": [exemplar.to_json() for exemplar in found.exemplars],
     }
     head = json.dumps(fields).encode()
-    masks = [counts for group in groups for counts in group or ()]
-    answer = np.empty((1, 4 + len(head) + sum(map(len, masks))), np.uint8)
-    view, at = answer[0].data, 0
-    # One mask at a time, so that its bytes are still in the CPU's cache when they are copied.
-    for part in itertools.chain([len(head).to_bytes(4, "little"), head], map(str.encode, masks)):
-        view[at : (at := at + len(part))] = part
-    return {OUTPUT.name: answer}
+    texts = [counts for group in groups for counts in group or ()]
+    return {OUTPUT.name: _tensor(b"".join([len(head).to_bytes(4, "little"), head, *texts]))}
 
 
 def decode_detections(tensors: Tensors) -> Detections:
     view = tensors[OUTPUT.name][0].data
     at = 4 + int.from_bytes(view[:4], "little")
     fields = json.loads(bytes(view[4:at]))
-    # The text is ASCII, but Python's ASCII decoder is slow where it starts at an odd address.
     rles, semantic_rles = [
-        lengths and [str(view[at : (at := at + length)], "latin-1") for length in lengths]
+        lengths and [rle.as_text(view[at : (at := at + length)]) for length in lengths]
         for lengths in fields["lengths"]
     ]
     return Detections(
@@ -120,6 +119,10 @@ def decode_detections(tensors: Tensors) -> Detections:
         timings=fields["timings"],
         exemplars=[Exemplar.from_json(text) for text in fields["exemplars"]],
     )
+
+
+def _encoded(rles: list[str] | None) -> list[memoryview] | None:
+    return None if rles is None else [memoryview(counts.encode()) for counts in rles]
 
 
 def _tensor(data: bytes) -> Any:

@@ -3,7 +3,7 @@
 import json
 from dataclasses import dataclass, field, replace
 from importlib.util import find_spec
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -139,6 +139,18 @@ class Detections:
         if self.rles is None:
             raise InvalidInput("there are no masks: they were turned off with masks=False")
         return self.rles
+
+
+class Answer(NamedTuple):
+    """`Detections` whose masks are still bytes: making strings of them only copies them."""
+
+    found: Detections
+    masks: list[memoryview] | None = None  # in place of `found.rles`
+
+    def detections(self) -> Detections:
+        if self.masks is None:
+            return self.found
+        return replace(self.found, rles=list(map(rle.as_text, self.masks)))
 
 
 def box_iou(first: NDArray[Any], second: NDArray[Any]) -> NDArray[np.float64]:

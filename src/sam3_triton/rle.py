@@ -38,6 +38,11 @@ def decompress(counts: str) -> Runs:
     return runs
 
 
+def as_text(counts: memoryview) -> str:
+    # It is ASCII, but Python's ASCII decoder is slow where it starts at an odd address.
+    return str(counts, "latin-1")
+
+
 def from_changes(changes: Runs, pixels: int) -> str:
     """The mask that flips at each of these ascending column-major positions."""
     return compress(np.diff(changes, prepend=0, append=pixels))

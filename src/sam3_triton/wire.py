@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from sam3_triton.contract import TensorSpec
-from sam3_triton.detections import Detections
+from sam3_triton.detections import Answer, Detections
 from sam3_triton.errors import InvalidInput
 from sam3_triton.exemplars import Exemplar
 from sam3_triton.limits import Limits
@@ -94,6 +94,10 @@ def decode_request(tensors: Mapping[str, Any], limits: Limits = Limits()) -> Req
     if "max_detections" in given:
         options["max_detections"] = int(given["max_detections"][0]) or None
     return Request(_decode_image(given), _decode_prompts(given, limits), **options)
+
+
+def encode_answer(answer: Answer) -> Tensors:
+    return encode_detections(answer.detections())
 
 
 def encode_detections(found: Detections) -> Tensors:

@@ -3,9 +3,10 @@
 import pytest
 from PIL import Image
 from support.pictures import FAITHFUL, oriented, saved
-from support.scenes import FP16, SCENE
+from support.scenes import SCENE
 
-from sam3_triton import InvalidInput, images, local, rle
+from sam3_triton import InvalidInput, images, local
+from sam3_triton.request import Request
 
 pytestmark = pytest.mark.gpu
 PICTURE = Image.open(SCENE).convert("RGB")
@@ -18,40 +19,30 @@ def model():
 
 
 def test_the_gpu_and_the_cpu_decode_jpegs_alike(model, monkeypatch):
-    from sam3_triton.kernels import jpeg
-
-    on_gpu, decode = set(), jpeg.decode_jpeg
-
-    def watched(data, *rest):
-        if (decoded := decode(data, *rest)) is not None:
-            on_gpu.add(data)
-        return decoded
-
-    monkeypatch.setattr(jpeg, "decode_jpeg", watched)
     plain = {f"orientation {n}": oriented(PICTURE, n) for n in range(1, 9)} | {"4:2:0": JPEG}
-    files = plain | {
+    others = {
         "progressive": saved(PICTURE, "JPEG", progressive=True, **FAITHFUL["JPEG"]),
         "grey": saved(PICTURE.convert("L"), "JPEG", quality=95),
         "CMYK": saved(PICTURE.convert("CMYK"), "JPEG", quality=95),
+        "bytes to spare": JPEG[:-2] + b"\x12\x34" * 40 + JPEG[-2:],
     }
-    for name, data in files.items():
-        options = {"conf": 0, "max_detections": 1} if name == "grey" else {}  # it knows colours
-        found = model.segment(data, ["circle", "ring"], use_cache=False, **options)
-        wanted = model.segment(images.load(data), ["circle", "ring"], use_cache=False, **options)
-        assert (found.width, found.height) == (640, 480), name
-        assert len(found) == len(wanted) == options.get("max_detections", 6), name
-        for label, score, mask in zip(wanted.labels, wanted.scores, wanted.rles, strict=True):
-            row = max(range(len(found)), key=lambda row: rle.iou(found.rles[row], mask))
-            assert found.labels[row] == label, name
-            assert rle.iou(found.rles[row], mask) >= FP16["min_iou"] or mask == found.rles[row], (
-                name
-            )
-            assert abs(found.scores[row] - score) <= FP16["score_tolerance"], name
-    assert [name for name, data in plain.items() if data not in on_gpu] == []
-    with pytest.raises(InvalidInput, match="truncated"):
-        model.segment(JPEG[: len(JPEG) // 2], "circle")
+    wanted = {name: ask(model, images.load(data)) for name, data in (plain | others).items()}
+    on_cpu, decode = [], images.decode
+    monkeypatch.setattr(images, "decode", lambda data, *a: on_cpu.append(data) or decode(data, *a))
+    for name, data in (plain | others).items():
+        assert ask(model, data) == wanted[name], name
+    assert on_cpu == list(others.values())
 
 
-def test_a_jpeg_closed_early_is_refused_on_the_gpu_too(model):
-    with pytest.raises(InvalidInput, match="truncated"):
-        model.segment(JPEG[: len(JPEG) // 2] + b"\xff\xd9", "circle")
+def ask(model, image):
+    return model.segment(image, ["circle", "ring"], conf=0, max_detections=6).to_dict()
+
+
+def test_a_cut_file_fails_alone_and_is_not_cached(model):
+    files = [JPEG, JPEG[: len(JPEG) // 2], JPEG[: len(JPEG) // 2] + b"\xff\xd9", JPEG]
+    for _ in range(2):
+        first, *cut, last = model.run_batch([Request.of(data, "circle") for data in files])
+        assert len(first) == len(last) == 3
+        for error in cut:
+            assert isinstance(error, InvalidInput)
+            assert "truncated" in str(error)

@@ -1,64 +1,160 @@
+"""The JPEG kernels against Pillow, byte for byte: on a GPU, and compiled for the CPU."""
+
 import io
+import shutil
 
 import numpy as np
 import pytest
 import torch
 from PIL import Image
+from support.scenes import SCENE
 
-from sam3_triton.kernels import jpeg as nvjpeg
-from sam3_triton.kernels.jpeg_frames import GREY, Frame, grey_jpeg, read_frame
+pytest.importorskip("cuda.bindings")
+
+from support.cuda_on_cpu import CpuProgram
+
+from sam3_triton import images
+from sam3_triton.kernels import jpeg, nvrtc
+from sam3_triton.kernels.jpeg import ENTROPY, PIXELS
+from sam3_triton.kernels.jpeg_headers import read_jpeg
+
+END = b"\xff\xd9"
 
 
-def jpeg(pixels, **options):
-    file = io.BytesIO()
-    Image.fromarray(pixels).save(file, "JPEG", **options)
+@pytest.fixture(scope="module", params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def decode(request, tmp_path_factory):
+    def on_device(data):
+        if not (found := read_jpeg(data)):
+            return None
+        file = torch.frombuffer(bytearray(found.data), dtype=torch.uint8).to(request.param)
+        pixels, unsound = jpeg.decode_jpeg(file, found)
+        return None if unsound else pixels.cpu().numpy()
+
+    with pytest.MonkeyPatch.context() as patch:
+        if request.param == "cpu":
+            if not shutil.which("g++"):
+                pytest.skip("needs g++")
+            folder = tmp_path_factory.mktemp("kernels")
+            for name in ("ENTROPY", "PIXELS"):
+                patch.setattr(jpeg, name, CpuProgram(getattr(jpeg, name), folder))
+        yield on_device
+
+
+def saved(pixels, **options):
+    Image.fromarray(pixels).save(file := io.BytesIO(), "JPEG", **options)
     return file.getvalue()
 
 
+def picture(width, height, grain=12):
+    scene = np.asarray(Image.open(SCENE).convert("RGB").resize((width, height)))
+    noise = np.random.default_rng(0).normal(0, grain, scene.shape)
+    return (scene + noise).clip(0, 255).astype(np.uint8)
+
+
+def assert_exact(decode, data):
+    pixels = decode(data)
+    assert pixels is not None
+    assert np.array_equal(pixels, images.load(data))
+
+
 @pytest.mark.parametrize("subsampling", [0, 1, 2])
-@pytest.mark.parametrize("size", [(1, 1), (33, 17), (64, 16), (100, 60), (1920, 1080)])
-def test_the_grey_file_is_what_an_encoder_would_write(size, subsampling):
-    made = grey_jpeg(Frame(*size, subsampling))
-    assert made == jpeg(np.full((*size[::-1], 3), GREY, np.uint8), subsampling=subsampling)
-    assert read_frame(made) == (Frame(*size, subsampling), True)
+@pytest.mark.parametrize("size", [(5, 1), (6, 2), (16, 16), (17, 33), (31, 15), (402, 299)])
+def test_every_size_and_subsampling(decode, size, subsampling):
+    assert_exact(decode, saved(picture(*size), quality=90, subsampling=subsampling))
 
 
-def test_only_a_whole_colour_jpeg_without_metadata_is_bare():
-    pixels, exif = np.zeros((9, 7, 3), np.uint8), Image.Exif()
-    exif[0x0112] = 6
-    assert read_frame(jpeg(pixels, progressive=True)) == (Frame(7, 9, 2), True)
-    assert read_frame(jpeg(pixels, exif=exif)) == (Frame(7, 9, 2), False)
-    assert read_frame(jpeg(pixels, keep_rgb=True)) == (Frame(7, 9, 0), False)
-    assert read_frame(jpeg(pixels[..., 0])) is None
-    data = jpeg(pixels)
-    assert read_frame(data[:-2]) is None
-    scan = data.index(b"\xff\xda")
-    assert not any(read_frame(data[:end] + b"\xff\xd9") for end in range(scan))
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"quality": 1},
+        {"quality": 100},
+        {"quality": 95, "optimize": True},
+        {"quality": 5, "optimize": True},
+        {"restart_marker_rows": 1},
+        {"restart_marker_blocks": 1, "quality": 10},
+        {"restart_marker_blocks": 7, "quality": 98, "subsampling": 1},
+        {"restart_marker_blocks": 60_000},
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize("grain", [0, 30])
+def test_every_way_of_saving(decode, options, grain):
+    assert_exact(decode, saved(picture(330, 250, grain), **options))
 
 
-def decode_jpeg(data, device):
-    pixels = nvjpeg.decode_jpeg(data, read_frame(data)[0], device)
-    nvjpeg.expect_another()
-    return pixels
+@pytest.mark.parametrize("optimize", [False, True])
+def test_flat_and_extreme_pictures(decode, optimize):
+    boxed = np.pad(picture(640, 100), ((200, 200), (0, 0), (0, 0)))
+    harsh = np.random.default_rng(0).integers(0, 2, (96, 96, 3), np.uint8) * 255
+    for pixels in (boxed, 255 - boxed, harsh, np.full((480, 640, 3), 128, np.uint8)):
+        assert_exact(decode, saved(pixels, quality=92, optimize=optimize))
+
+
+def test_a_webcams_frame_without_huffman_tables(decode):
+    data = saved(picture(96, 64), subsampling=1)
+    assert_exact(decode, data[: data.index(b"\xff\xc4")] + data[data.index(b"\xff\xda") :])
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(
-    "options", [{}, {"subsampling": 0}, {"subsampling": 1}, {"restart_marker_rows": 1}]
-)
-@pytest.mark.parametrize("shape", [(1080, 1920, 3), (120, 200, 3)])
-def test_a_damaged_file_never_shows_the_picture_before_it(shape, options):
-    device = torch.device("cuda", 0)
-    secret = jpeg(np.full(shape, (0, 255, 0), np.uint8), **options)
-    reds = np.random.default_rng(0).integers(100, 255, shape) * [1, 0, 0]
-    data = jpeg(reds.astype(np.uint8), **options)
-    cuts = [data[: int(len(data) * share)] + b"\xff\xd9" for share in (0.3, 0.9)]
-    holed = data[: len(data) // 3] + data[len(data) // 2 :]
-    for damaged in (*cuts, holed):
-        before = decode_jpeg(secret, device)
-        assert before[..., 1].min() > 250
-        pixels = decode_jpeg(damaged, device)
-        if damaged is not holed:
-            assert pixels is None
-        elif pixels is not None:
-            assert (pixels == before).all(-1).float().mean() < 0.001
+@pytest.mark.parametrize(("size", "quality"), [((1920, 1080), 85), ((8000, 6000), 97)])
+def test_large_files_on_busy_streams(size, quality):
+    data = saved(picture(*size, grain=6), quality=quality)
+    file, wanted = torch.frombuffer(bytearray(data), dtype=torch.uint8).cuda(), images.load(data)
+    wanted, results = torch.from_numpy(np.array(wanted)).cuda(), []
+    for stream in [torch.cuda.Stream() for _ in range(4)] * 3:
+        with torch.cuda.stream(stream):
+            pixels, unsound = jpeg.decode_jpeg(file, read_jpeg(data))
+            results.append((pixels != wanted).sum() + unsound)
+    torch.cuda.synchronize()
+    assert [int(wrong) for wrong in results] == [0] * 12
+
+
+@pytest.mark.parametrize("options", [{}, {"restart_marker_blocks": 3}])
+def test_a_file_that_is_cut_or_overlong_is_flagged(decode, options):
+    data = saved(picture(200, 120), **options)
+    for end in (len(data) // 3, len(data) - 40, len(data) - 4):
+        assert decode(data[:end] + END) is None
+    assert decode(data[:-2] + b"\x12\x34" * 40 + END) is None
+    assert decode(data + data) is None
+
+
+@pytest.mark.parametrize("options", [{"optimize": True}, {"restart_marker_blocks": 2}])
+def test_a_damaged_file_is_flagged_or_decoded_as_pillow_does(decode, options):
+    whole, random, decoded = saved(picture(56, 40), **options), np.random.default_rng(0), 0
+    for _ in range(400):
+        data, at = bytearray(whole), random.integers(20, len(whole) - 2)
+        damage = [b"", b"\xff", b"\xff\xd1", b"\0", random.bytes(1), random.bytes(2)]
+        data[at : at + random.integers(3)] = damage[random.integers(len(damage))]
+        found = read_jpeg(bytes(data))
+        small = found and found.frame.width * found.frame.height < 20_000
+        if small and found.bare and (pixels := decode(bytes(data))) is not None:
+            assert np.array_equal(pixels, Image.open(io.BytesIO(data))), at
+            decoded += 1
+    assert 20 < decoded < 380
+
+
+def test_a_file_that_takes_too_many_rounds_is_flagged(decode, monkeypatch, tmp_path):
+    data = saved(picture(200, 120), quality=95)
+    hasty = nvrtc.Program("jpeg_entropy", THREADS=256, CHUNK=64, MOST_ROUNDS=2)
+    on_cpu = isinstance(jpeg.ENTROPY, CpuProgram)
+    monkeypatch.setattr(jpeg, "ENTROPY", CpuProgram(hasty, tmp_path) if on_cpu else hasty)
+    assert decode(data) is None
+
+
+def test_only_a_whole_baseline_colour_file_is_taken():
+    pixels, exif = np.zeros((9, 7, 3), np.uint8), Image.Exif()
+    exif[0x0112] = 6
+    data = saved(pixels)
+    assert read_jpeg(data).bare
+    assert not read_jpeg(saved(pixels, exif=exif)).bare
+    assert not read_jpeg(saved(pixels, keep_rgb=True)).bare
+    others = [saved(pixels, progressive=True), saved(pixels[..., 0]), saved(pixels[:, :4])]
+    cut = [data[:end] + END for end in range(read_jpeg(data).scan.start + 1)]
+    assert not any(map(read_jpeg, [*others, *cut, data[:-2]]))
+
+
+@pytest.mark.parametrize("capability", [75, 90, 120])
+def test_the_kernels_compile(capability):
+    assert nvrtc.knows(divmod(capability, 10))
+    assert b"decode_entropy" in ENTROPY.compile(capability)
+    assert b"to_rgb" in PIXELS.compile(capability)

@@ -180,8 +180,9 @@ def test_early_run_lengths_are_the_same_or_left_out(room, monkeypatch):
     arguments = (noise(4, 8, 8), *mask_rle.tables((8, 8), 50, 70, torch.device(DEVICE)), 50)
     wanted = torch.tensor([False, True, False, True], device=DEVICE)
     _, second, _, fourth = run_lengths.encode(*arguments)
-    expected = ["", second, "", fourth] if room > 100 else [""] * 4
-    assert run_lengths.Encoding(*arguments, wanted).strings() == expected
+    expected = [b"", second, b"", fourth] if room > 100 else [b""] * 4
+    for unasked in (0, len(second), 10**6):
+        assert run_lengths.Encoding(*arguments, wanted, unasked).texts() == expected
 
 
 def rotated(qkv, cos, sin):
@@ -250,7 +251,7 @@ def test_run_lengths(height, width, monkeypatch):
     tables = (mask_rle._columns(16, width), mask_rle._bands(16, height))
     got = run_lengths.encode(logits, *(table.to(DEVICE) for table in tables), height)
     full = F.interpolate(logits[None].cpu().double(), (height, width), mode="bilinear")[0].numpy()
-    for counts, values in zip(got, full, strict=True):
+    for counts, values in zip(map(rle.as_text, got), full, strict=True):
         mask = rle.decode(counts, height, width)
         assert counts == rle.encode(mask)
         assert np.abs(values[mask != (values > 0)]).max(initial=0) < 1e-5

@@ -12,17 +12,17 @@ _CELLS_AT_ONCE = 12_000_000  # columns x bands, over all masks: bounds the memor
 _EARLY_RUNS = 5_000_000  # room for runs, where the host does not wait to learn their number
 
 
-def encode(logits: Tensor, columns: Tensor, bands: Tensor, height: int) -> list[str]:
+def encode(logits: Tensor, columns: Tensor, bands: Tensor, height: int) -> list[memoryview]:
     cells = columns.shape[1] * bands.shape[1]
     return [
         counts
         for part in logits.split(max(1, _CELLS_AT_ONCE // cells))
-        for counts in Encoding(part, columns, bands, height).strings()
+        for counts in Encoding(part, columns, bands, height).texts()
     ]
 
 
 class Encoding:
-    """With `wanted`, it only queues work. Skipped masks, and all if room runs out, come as ""."""
+    """With `wanted`, it only queues work. Skipped masks, and all if room runs out, come empty."""
 
     def __init__(
         self,
@@ -31,6 +31,7 @@ class Encoding:
         bands: Tensor,
         height: int,
         wanted: Tensor | None = None,
+        expected: int = 0,  # bytes to send to the host unasked, which saves a round trip
     ) -> None:
         masks, rows, sources = logits.shape
         width, band_count = columns.shape[1], bands.shape[1]
@@ -52,15 +53,21 @@ class Encoding:
         spelling = (positions, room, ends, blocks, masks, self._text, len(self._text), self._stops)
         _write_digits[lengths.shape](*spelling, lengths, False, _BLOCK)
         _write_digits[lengths.shape](*spelling, lengths.cumsum(0, dtype=torch.int32), True, _BLOCK)
+        self._arriving = self._stops.to("cpu", non_blocking=True)
+        self._sent = self._text[:expected].to("cpu", non_blocking=True)
 
-    def strings(self) -> list[str]:
-        stops = list(itertools.accumulate([0, *self._stops.tolist()], max))
+    def texts(self) -> list[memoryview]:
+        if self._text.is_cuda:
+            torch.cuda.current_stream().synchronize()
+        stops = list(itertools.accumulate([0, *self._arriving.tolist()], max))
         if stops[-1] > len(self._text):
-            return [""] * len(self._stops)
-        text = torch.empty(stops[-1], dtype=torch.uint8, pin_memory=self._text.is_cuda)
-        view = text.copy_(self._text[: stops[-1]]).numpy().data
-        # It is ASCII, but Python's ASCII decoder is slow where it starts at an odd address.
-        return [str(view[start:stop], "latin-1") for start, stop in itertools.pairwise(stops)]
+            return [memoryview(b"")] * len(self._stops)
+        text = self._sent
+        if stops[-1] > len(text):
+            text = torch.empty(stops[-1], dtype=torch.uint8, pin_memory=self._text.is_cuda)
+            text.copy_(self._text[: stops[-1]])
+        view = text.numpy().data
+        return [view[start:stop] for start, stop in itertools.pairwise(stops)]
 
 
 @triton.jit

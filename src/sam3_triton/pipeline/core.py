@@ -13,7 +13,7 @@ from PIL import Image
 from sam3_triton import images
 from sam3_triton.contract import VISION
 from sam3_triton.deployment import Deployment
-from sam3_triton.detections import Detections
+from sam3_triton.detections import Answer, Detections
 from sam3_triton.errors import ServerError
 from sam3_triton.exemplars import Exemplar
 from sam3_triton.limits import Limits
@@ -27,7 +27,7 @@ from sam3_triton.pipeline.stopwatch import Stopwatch
 from sam3_triton.pipeline.tokenizer import Tokenizer
 from sam3_triton.prompts import BOX_LABEL, Box, Prompt, Prompts
 from sam3_triton.request import ModelInfo, Options, Request
-from sam3_triton.runners.base import Runner
+from sam3_triton.runners.base import Runner, only_queues
 
 
 class Pipeline:
@@ -74,6 +74,11 @@ class Pipeline:
 
     def run_batch(self, requests: Sequence[Request]) -> Iterator[Detections | Exception]:
         """Each answer in turn, as soon as it is ready. A request that fails, fails alone."""
+        for answer in self.answer_batch(requests):
+            yield answer if isinstance(answer, Exception) else answer.detections()
+
+    def answer_batch(self, requests: Sequence[Request]) -> Iterator[Answer | Exception]:
+        """`run_batch` for a server, which only passes the masks on."""
         with self._lanes.take() as lane:
             for group in prompting.chunks(requests, self.deployment.max_batch):
                 jobs = [Job(request, Stopwatch(self.runner.device)) for request in group]
@@ -118,15 +123,20 @@ class Pipeline:
         wordy = [job for job in jobs if job.new_phrases and not job.outcome]
         unseen = [job for job in jobs if not job.pyramid and not job.outcome]
         encode_text = partial(_attempt, self._phrases.encode, *wordy)
-        # Decoding an image leaves both Python and the GPU's cores idle.
-        with lane.uploading(), lane.meanwhile(encode_text, worthwhile=bool(wordy and unseen)):
-            for job in unseen:
-                _attempt(self._read_image, job)
+        threaded = bool(wordy and unseen) and not only_queues(self.runner)
+        with lane.meanwhile(encode_text, threaded):
+            self._read_and_see(unseen)
+        # Asked only now, so that the GPU never waits for the host's verdict on a sound file.
+        doubted = [job for job in unseen if job.image and job.image.unsound]
+        if unsound := [job for job in doubted if job.image.unsound.wait()]:  # type: ignore[union-attr]
+            for job in unsound:
+                job.jpeg = None
+            self._read_and_see(unsound)
+
+    def _read_and_see(self, jobs: list[Job]) -> None:
         for job in jobs:
-            _attempt(_clip_boxes, job)
-        _attempt(self._see, *unseen)
-        if any(job.jpeg for job in unseen):
-            preprocess.expect_another_jpeg()
+            _attempt(self._read_image, job)
+        _attempt(self._see, *jobs)
 
     def _look_up(self, job: Job) -> None:
         request = job.request
@@ -139,19 +149,20 @@ class Pipeline:
             key = preprocess.content_key(request.image)
             if key and (seen := self._images.get(key)):
                 job.pyramid, job.size, job.geometry = seen.pyramid, seen.size, dict(seen.geometry)
-                return
+                return _clip_boxes(job)
             job.image_key = key
         job.jpeg = preprocess.inspect(request.image, self.runner.device, self.limits)
 
     def _read_image(self, job: Job) -> None:
         with job.watch("decode"):
-            job.pixels, width, height = preprocess.read_image(
+            job.image = preprocess.read_image(
                 job.request.image, job.jpeg, self._spec.image_size, self.runner.device, self.limits
             )
-        job.size = (width, height)
+        job.size = (job.image.width, job.image.height)
+        _clip_boxes(job)
 
     def _see(self, *jobs: Job) -> None:
-        batch = [job.pixels for job in jobs if job.pixels is not None]
+        batch = [job.image.pixels for job in jobs if job.image]
         with jobs[0].watch("vision", *(job.watch for job in jobs[1:])):
             out = self.runner.run(VISION, {"images": torch.cat(batch) if jobs[1:] else batch[0]})
         for row, job in enumerate(jobs):
@@ -159,15 +170,15 @@ class Pipeline:
             job.pyramid = {name: own(x) for name, x in rows.items()} if job.image_key else rows
 
     def _answer(self, lane: Lane, job: Job) -> None:
-        found = self._decoding.detect(job)
+        answer = self._decoding.detect(job)
         lane.finish()  # other lanes may read what is cached at once
         self._phrases.remember(job)
         if job.image_key:
             without_boxes = {boxes: x for boxes, x in job.geometry.items() if not boxes}
             features = ImageFeatures(job.pyramid, job.size, without_boxes)
             self._images.put(job.image_key, features, job.pyramid.values())
-        found.timings.update(job.watch.read())
-        job.outcome.append(found)
+        answer.found.timings.update(job.watch.read())
+        job.outcome.append(answer)
 
 
 def _clip_boxes(job: Job) -> None:

@@ -11,24 +11,25 @@ from torch import Tensor
 
 from sam3_triton import selection
 from sam3_triton.contract import DECODER, ModelSpec
-from sam3_triton.detections import Detections
+from sam3_triton.detections import Answer, Detections
 from sam3_triton.errors import ServerError
 from sam3_triton.exemplars import Exemplar
 from sam3_triton.pipeline import mask_rle, prompting
 from sam3_triton.pipeline.early_masks import EarlyMasks
 from sam3_triton.pipeline.job import Job
-from sam3_triton.pipeline.mask_rle import encode_masks
-from sam3_triton.runners.base import Runner, upload
+from sam3_triton.pipeline.mask_rle import encode_as_bytes, encode_masks
+from sam3_triton.runners.base import Download, Runner, upload
 
 _SCORING = ("pred_boxes", "pred_logits", "presence_logits")
 _FEWEST_MASKS = 32
+_FEWEST_BYTES = 100_000
 
 
 class _Object(NamedTuple):
     score: float
     prompt: int
     box: NDArray[np.float32]
-    rle: str
+    rle: memoryview
 
 
 class Decoding:
@@ -37,8 +38,9 @@ class Decoding:
         # The decoder paints masks before their scores are known here. Too few cost a second
         # pass, so the number follows what recent requests needed.
         self._usual_masks = _FEWEST_MASKS
+        self._usual_bytes = _FEWEST_BYTES  # of their run lengths, likewise
 
-    def detect(self, job: Job) -> Detections:
+    def detect(self, job: Job) -> Answer:
         request, (width, height) = job.request, job.size
         found = Detections(
             width,
@@ -61,11 +63,11 @@ class Decoding:
             boxes=np.array([item.box for item in objects], np.float32).reshape(-1, 4),
             scores=np.array([item.score for item in objects], np.float32),
             prompt_indexes=np.array([item.prompt for item in objects], np.int32),
-            rles=[item.rle for item in objects],
         )
+        answer = Answer(found, [item.rle for item in objects])
         if _compares_masks(job):
-            found = found.one_label_each()[: request.max_detections]
-        return found if request.masks else replace(found, rles=None)
+            answer = Answer(answer.detections().one_label_each()[: request.max_detections])
+        return answer if request.masks else Answer(replace(answer.found, rles=None))
 
     def _detect_chunk(
         self, job: Job, chunk: Sequence[int], found: Detections, earlier: list[_Object]
@@ -87,7 +89,7 @@ class Decoding:
         if masks and mask_rle.has_kernel(out["pred_masks"], height, width):
             with job.watch("masks"):
                 thresholds = request.thresholds[chunk[0] : chunk[-1] + 1]
-                early = EarlyMasks(out, thresholds, _most(job), job.size)
+                early = EarlyMasks(out, thresholds, _most(job), job.size, self._usual_bytes)
         scores, boxes = reading.result(width, height)
         rows, ranks = self._choose(job, chunk, scores, boxes, earlier)
 
@@ -97,11 +99,12 @@ class Decoding:
         if masks and needed > painted:
             out = self._decode(job, inputs, needed, wanted)
             _Reading(out, wanted).result(width, height)
-        rles = [""] * len(rows)
+        rles = [memoryview(b"")] * len(rows)
         with job.watch("masks"):
             if masks and len(rows):
                 pairs = list(zip(rows.tolist(), ranks.tolist(), strict=True))
-                rles = _encode(out["pred_masks"], pairs, early.strings() if early else {}, job.size)
+                rles = _encode(out["pred_masks"], pairs, early.texts() if early else {}, job.size)
+                self._usual_bytes = _FEWEST_BYTES + sum(map(len, rles)) * 5 // 4
             if found.semantic_rles is not None:
                 found.semantic_rles.extend(encode_masks(out["semantic_seg"][:, 0], height, width))
 
@@ -163,12 +166,12 @@ class Decoding:
 def _encode(
     logits: Tensor,
     pairs: list[tuple[int, int]],  # prompt row and query rank
-    known: dict[tuple[int, int], str],
+    known: dict[tuple[int, int], memoryview],
     size: tuple[int, int],
-) -> list[str]:
+) -> list[memoryview]:
     if rest := [pair for pair in pairs if pair not in known]:
         rows, ranks = upload(torch.tensor(rest), logits.device).T
-        known |= zip(rest, encode_masks(logits[rows, ranks], *size[::-1]), strict=True)
+        known |= zip(rest, encode_as_bytes(logits[rows, ranks], *size[::-1]), strict=True)
     return [known[pair] for pair in pairs]
 
 
@@ -182,22 +185,19 @@ def _most(job: Job) -> int | None:
 
 
 class _Reading:
-    """Scores and boxes on their way to the host, ahead of any work that is queued later."""
+    """Scores and boxes on their way to the host."""
 
     def __init__(self, out: dict[str, Tensor], wanted: list[str]) -> None:
         prompts, self._queries = out["pred_logits"].shape
         sums = [out[name].sum((1, 2, 3), dtype=torch.float32) for name in wanted[len(_SCORING) :]]
         parts = [*(out[name] for name in _SCORING), *sums]
         values = torch.cat([part.reshape(prompts, -1).float() for part in parts], 1)
-        self._values = values.to("cpu", non_blocking=True)
-        self._arrived = torch.cuda.current_stream().record_event() if values.is_cuda else None
+        self._values = Download(values)
 
     def result(self, width: int, height: int) -> tuple[selection.Floats, selection.Floats]:
         """Scores [prompts, queries], and boxes in pixels."""
         scale = np.array([width, height, width, height], np.float32)
-        values, first, last = self._values.numpy(), 4 * self._queries, 5 * self._queries
-        if self._arrived:
-            self._arrived.synchronize()
+        values, first, last = self._values.wait().numpy(), 4 * self._queries, 5 * self._queries
         if not np.isfinite(values).all():  # every comparison would fail: an empty answer
             raise ServerError(
                 "the model gave numbers that are not finite. "

@@ -22,6 +22,7 @@ class EarlyMasks:
         thresholds: Sequence[float],
         most: int | None,
         size: tuple[int, int],
+        expected_bytes: int,
     ) -> None:
         from sam3_triton.kernels.run_lengths import Encoding
 
@@ -35,10 +36,10 @@ class EarlyMasks:
         tables = mask_rle.tables(logits.shape[2:], height, width, logits.device)
         likely = logits.flatten(0, 1)[places]
         self._places = places.to("cpu", non_blocking=True)
-        self._encoding = Encoding(likely, *tables, height, wanted=best > 0)
+        self._encoding = Encoding(likely, *tables, height, best > 0, expected_bytes)
 
-    def strings(self) -> dict[tuple[int, int], str]:
+    def texts(self) -> dict[tuple[int, int], memoryview]:
         """By prompt row and query rank."""
-        strings = self._encoding.strings()  # first, since it waits for the GPU
-        pairs = zip(self._places.tolist(), strings, strict=True)
+        texts = self._encoding.texts()  # first, since it waits for the GPU
+        pairs = zip(self._places.tolist(), texts, strict=True)
         return {divmod(place, self._painted): counts for place, counts in pairs if counts}

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from queue import LifoQueue
 
 import torch
@@ -14,41 +14,38 @@ class Lane:
     def __init__(self, device: torch.device) -> None:
         on_gpu = device.type == "cuda"
         # High priority: the short steps of one batch go ahead of the next one's vision pass.
-        self._work, self._upload = (
+        self._work, self._side = (
             torch.cuda.Stream(device, priority=-1) if on_gpu else None for _ in range(2)
         )
         self._helper = ThreadPoolExecutor(1, "sam3-lane") if on_gpu else None
 
-    @contextmanager
-    def working(self) -> Iterator[None]:
-        with torch.no_grad(), torch.cuda.stream(self._work):
-            yield
+    def working(self) -> AbstractContextManager[None]:
+        return _on(self._work)
 
     @contextmanager
-    def uploading(self) -> Iterator[None]:
-        """For decoding and resizing, which need not wait for the text encoder."""
-        with torch.cuda.stream(self._upload):
-            yield
-        if self._work and self._upload:
-            self._work.wait_stream(self._upload)
-
-    @contextmanager
-    def meanwhile(self, step: Callable[[], None], worthwhile: bool) -> Iterator[None]:
-        """Do `step` on the working stream: on another thread during the block, or before it."""
-        step = self.working()(step)
-        if not (worthwhile and self._helper):
+    def meanwhile(self, step: Callable[[], None], threaded: bool) -> Iterator[None]:
+        """Do `step` on a second stream: on another thread during the block, or else before it."""
+        step = _on(self._side)(step)
+        done = self._helper.submit(step) if threaded and self._helper else None
+        if not done:
             step()
-            yield
-            return
-        done = self._helper.submit(step)
         try:
             yield
         finally:
-            done.result()
+            if done:
+                done.result()
+        if self._work and self._side:
+            self._work.wait_stream(self._side)
 
     def finish(self) -> None:
-        for stream in filter(None, (self._upload, self._work)):
+        for stream in filter(None, (self._side, self._work)):
             stream.synchronize()
+
+
+@contextmanager
+def _on(stream: torch.cuda.Stream | None) -> Iterator[None]:
+    with torch.no_grad(), stream or nullcontext():
+        yield
 
 
 class Lanes:

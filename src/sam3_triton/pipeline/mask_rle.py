@@ -19,6 +19,10 @@ from sam3_triton.runners.base import upload
 
 def encode_masks(logits: Tensor, height: int, width: int) -> list[str]:
     """[masks, rows, columns] logits, upsampled bilinearly and tested > 0, as COCO `counts`."""
+    return list(map(rle.as_text, encode_as_bytes(logits, height, width)))
+
+
+def encode_as_bytes(logits: Tensor, height: int, width: int) -> list[memoryview]:
     if not len(logits):
         return []
     columns, bands = tables(logits.shape[1:], height, width, logits.device)
@@ -27,7 +31,8 @@ def encode_masks(logits: Tensor, height: int, width: int) -> list[str]:
 
         return encode(logits, columns, bands, height)
     changes = (_changes(mask.float(), columns, bands, height) for mask in logits)
-    return [rle.from_changes(positions.cpu().numpy(), height * width) for positions in changes]
+    texts = (rle.from_changes(positions.cpu().numpy(), height * width) for positions in changes)
+    return [memoryview(text.encode()) for text in texts]
 
 
 def has_kernel(logits: Tensor, height: int, width: int) -> bool:

@@ -10,16 +10,16 @@ from PIL import Image
 from torch import Tensor
 
 from sam3_triton import images, kernels
-from sam3_triton.kernels.jpeg_frames import Frame, read_frame
+from sam3_triton.kernels.jpeg_headers import Jpeg, read_jpeg
 from sam3_triton.limits import Limits
-from sam3_triton.runners.base import upload
+from sam3_triton.runners.base import Download, upload
 
 # A request's bytes are read-only, and only ever read.
 warnings.filterwarnings("ignore", "The given (buffer|NumPy array) is not writable")
 
 
 class GpuJpeg(NamedTuple):
-    frame: Frame
+    file: Jpeg
     orientation: int
 
 
@@ -27,6 +27,7 @@ class ModelInput(NamedTuple):
     pixels: Tensor  # [1, 3, size, size], from -1 to 1
     width: int  # of the upright image
     height: int
+    unsound: Download | None = None  # if it turns out true, the file must go to Pillow instead
 
 
 def to_model_input(image: Image.Image, size: int) -> Tensor:
@@ -48,45 +49,37 @@ def inspect(image: Any, device: torch.device, limits: Limits) -> GpuJpeg | None:
     if not isinstance(image, bytes):
         images.check_pixels(image.shape[1], image.shape[0], limits)
         return None
-    if not (_has_kernels(device) and (found := read_frame(image))):
+    if len(image) > limits.max_bytes or not kernels.compiles_cuda(device):
         return None
-    frame, bare = found
-    images.check_pixels(frame.width, frame.height, limits)
-    if bare and len(image) <= limits.max_bytes:
-        return GpuJpeg(frame, 1)
+    if not (file := read_jpeg(image)):
+        return None
+    images.check_pixels(file.frame.width, file.frame.height, limits)
+    if file.bare:
+        return GpuJpeg(file, 1)
     header = images.inspect(image, limits)
-    return GpuJpeg(frame, header.orientation) if header.plain_jpeg else None
+    return GpuJpeg(file, header.orientation) if header.plain_jpeg else None
 
 
 def read_image(
     image: Any, jpeg: GpuJpeg | None, size: int, device: torch.device, limits: Limits
 ) -> ModelInput:
     """`image` is a file's bytes, or H x W x 3 pixels, and `jpeg` is what `inspect` said of it."""
-    orientation = 1
+    orientation, unsound = 1, None
     if jpeg:
         from sam3_triton.kernels.jpeg import decode_jpeg
 
-        if (pixels := decode_jpeg(image, jpeg.frame, device)) is not None:
-            image, orientation = pixels, jpeg.orientation
+        file = upload(torch.frombuffer(jpeg.file.data, dtype=torch.uint8), device)
+        image, flag = decode_jpeg(file, jpeg.file)
+        orientation, unsound = jpeg.orientation, Download(flag)
     if isinstance(image, bytes):
         image = images.decode(image, limits)
 
-    if _has_kernels(device):
+    if device.type == "cuda" and kernels.available():
         from sam3_triton.kernels.resize import resize
 
         if not isinstance(image, Tensor):
             image = torch.from_numpy(np.ascontiguousarray(image))
-        return ModelInput(*resize(upload(image, device), orientation, size))
+        return ModelInput(*resize(upload(image, device), orientation, size), unsound)
     if not isinstance(image, Image.Image):
         image = Image.fromarray(image.cpu().numpy() if isinstance(image, Tensor) else image)
     return ModelInput(upload(to_model_input(image, size), device), *image.size)
-
-
-def expect_another_jpeg() -> None:
-    from sam3_triton.kernels.jpeg import expect_another
-
-    expect_another()
-
-
-def _has_kernels(device: torch.device) -> bool:
-    return device.type == "cuda" and kernels.available()

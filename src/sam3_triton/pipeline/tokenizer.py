@@ -5,6 +5,7 @@ import os
 from collections.abc import Sequence
 
 import ftfy
+import numpy as np
 import tokenizers
 import torch
 from torch import Tensor
@@ -50,7 +51,8 @@ class Tokenizer:
         """`input_ids` and `attention_mask`. Id 0 is a real token, so the mask counts lengths."""
         gaps = [(row, self._length - len(row)) for row in rows]
         ids = [row + row[-1:] * gap for row, gap in gaps]
-        return torch.tensor(ids), torch.tensor([[1] * len(row) + [0] * gap for row, gap in gaps])
+        mask = [[1] * len(row) + [0] * gap for row, gap in gaps]
+        return torch.from_numpy(np.array(ids, np.int64)), torch.from_numpy(np.array(mask, np.int64))
 
     def encode(self, texts: Sequence[str]) -> tuple[Tensor, Tensor]:
         return self.pad([self.ids(text, number) for number, text in enumerate(texts, 1)])

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 _INLINE = 65_536  # the driver sends up to this many bytes with the command itself
+_ONE_THREAD = 2_000_000  # bytes that are copied sooner than the threads of PyTorch wake
 _LARGEST_PINNED = 32_000_000  # pinned memory is kept for reuse, never given back
 
 
@@ -24,9 +25,37 @@ class Runner(Protocol):
         """
 
 
+def only_queues(runner: Runner) -> bool:
+    """Whether `run` returns long before the GPU has done the work."""
+    return getattr(runner, "only_queues", False)
+
+
 def upload(tensor: Tensor, device: torch.device) -> Tensor:
     """Move a tensor without making the host wait for the work already queued on the GPU."""
     if tensor.is_cuda or device.type != "cuda" or tensor.nbytes > _LARGEST_PINNED:
         return tensor.to(device)
-    source = tensor if tensor.nbytes <= _INLINE else tensor.pin_memory()
+    source = tensor if tensor.nbytes <= _INLINE else _pinned(tensor)
     return source.to(device, non_blocking=True)
+
+
+def _pinned(tensor: Tensor) -> Tensor:
+    if tensor.dtype != torch.uint8 or tensor.nbytes > _ONE_THREAD:
+        return tensor.pin_memory()
+    pinned = torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=True)
+    pinned.numpy()[...] = tensor.numpy()
+    return pinned
+
+
+class Download:
+    """A tensor on its way to the host, ahead of any work that is queued later."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self._tensor = tensor.to("cpu", non_blocking=True)
+        self._arrived = torch.Event(tensor.device) if tensor.is_cuda else None
+        if self._arrived:
+            self._arrived.record()
+
+    def wait(self) -> Tensor:
+        if self._arrived:
+            self._arrived.synchronize()
+        return self._tensor

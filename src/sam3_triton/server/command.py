@@ -20,6 +20,7 @@ _TUNING = {
     "MALLOC_TRIM_THRESHOLD_": str(128 * memory.MB),
     "MALLOC_TOP_PAD_": str(16 * memory.MB),
     "MALLOC_ARENA_MAX": "1",  # each further heap would keep its own worst moment, for good
+    "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1",  # large copies miss the TLB less
     "CUBLAS_WORKSPACE_CONFIG": ":4096:2",  # 8 MB for each thread and stream, not 32
 }
 

@@ -108,7 +108,7 @@ class TritonPythonModel:
         if not waiting:
             return
         try:
-            for result in self._pipeline.run_batch([job.request for job in waiting]):
+            for result in self._pipeline.answer_batch([job.request for job in waiting]):
                 self._replies.send(waiting.pop(0), result)
         except Exception as error:
             for job in waiting:

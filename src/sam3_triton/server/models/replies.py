@@ -12,7 +12,7 @@ from typing import Any
 import triton_python_backend_utils as pb_utils
 
 from sam3_triton import wire
-from sam3_triton.detections import Detections
+from sam3_triton.detections import Answer
 from sam3_triton.errors import (
     DeadlineExceeded,
     InvalidInput,
@@ -72,14 +72,14 @@ class Replies:
         if self._pulse:
             self._pulse.received(count)
 
-    def send(self, job: Job, result: Detections | Exception) -> None:
+    def send(self, job: Job, result: Answer | Exception) -> None:
         """Never raises: the rest of the batch is waiting."""
         outcome, timings = "failed", {}
         try:
-            if isinstance(result, Detections):
-                tensors = job.form.encode_detections(result).items()
+            if isinstance(result, Answer):
+                tensors = job.form.encode_answer(result).items()
                 response = pb_utils.InferenceResponse([pb_utils.Tensor(*pair) for pair in tensors])
-                kind, detail, timings = "ok", f"{len(result)} objects", result.timings
+                kind, detail, timings = "ok", f"{len(result.found)} objects", result.found.timings
             else:
                 kind, code, detail = _explain(result, job.id)
                 response = _error_response(detail, code)
