@@ -18,6 +18,7 @@ from sam3_triton.exemplars import Exemplar
 from sam3_triton.limits import Limits
 from sam3_triton.prompts import Box, Prompt, as_prompts
 from sam3_triton.request import Request
+from sam3_triton.splicing import splice
 from sam3_triton.wire import Tensors
 
 VERSION = 1
@@ -94,7 +95,7 @@ def encode_answer(answer: Answer) -> Tensors:
     }
     head = json.dumps(fields).encode()
     texts = [counts for group in groups for counts in group or ()]
-    return {OUTPUT.name: _tensor(b"".join([len(head).to_bytes(4, "little"), head, *texts]))}
+    return {OUTPUT.name: splice(len(head).to_bytes(4, "little") + head, texts)[None]}
 
 
 def decode_detections(tensors: Tensors) -> Detections:

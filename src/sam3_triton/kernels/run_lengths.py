@@ -7,6 +7,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from sam3_triton.splicing import HEADROOM
+
 _BLOCK = 1024
 _CELLS_AT_ONCE = 12_000_000  # columns x bands, over all masks: bounds the memory of one pass
 _EARLY_RUNS = 5_000_000  # room for runs, where the host does not wait to learn their number
@@ -54,20 +56,27 @@ class Encoding:
         _write_digits[lengths.shape](*spelling, lengths, False, _BLOCK)
         _write_digits[lengths.shape](*spelling, lengths.cumsum(0, dtype=torch.int32), True, _BLOCK)
         self._arriving = self._stops.to("cpu", non_blocking=True)
-        self._sent = self._text[:expected].to("cpu", non_blocking=True)
+        self._sent = self._send(expected)
 
     def texts(self) -> list[memoryview]:
-        if self._text.is_cuda:
-            torch.cuda.current_stream().synchronize()
+        self._wait()
         stops = list(itertools.accumulate([0, *self._arriving.tolist()], max))
         if stops[-1] > len(self._text):
             return [memoryview(b"")] * len(self._stops)
-        text = self._sent
-        if stops[-1] > len(text):
-            text = torch.empty(stops[-1], dtype=torch.uint8, pin_memory=self._text.is_cuda)
-            text.copy_(self._text[: stops[-1]])
-        view = text.numpy().data
-        return [view[start:stop] for start, stop in itertools.pairwise(stops)]
+        if stops[-1] > len(self._sent):
+            self._sent = self._send(stops[-1])
+            self._wait()
+        return [self._sent[start:stop] for start, stop in itertools.pairwise(stops)]
+
+    def _send(self, count: int) -> memoryview:
+        text = self._text[:count]
+        host = torch.empty(HEADROOM + len(text), dtype=text.dtype, pin_memory=text.is_cuda)
+        host[HEADROOM:].copy_(text, non_blocking=True)
+        return host.numpy().data[HEADROOM:]
+
+    def _wait(self) -> None:
+        if self._text.is_cuda:
+            torch.accelerator.current_stream().synchronize()
 
 
 @triton.jit

@@ -32,7 +32,9 @@ class EarlyMasks:
         scores = scores * decoded["presence_logits"].sigmoid()
         floor = upload(torch.tensor(thresholds)[:, None], logits.device)
         count = min(most or MOST, MOST, scores.numel())
-        best, places = (scores * (scores > floor)).flatten().topk(count, sorted=False)
+        # In the answer's order, so that their text can go into the reply as it is.
+        ranked = (scores * (scores > floor)).flatten().sort(descending=True, stable=True)
+        best, places = ranked.values[:count], ranked.indices[:count]
         tables = mask_rle.tables(logits.shape[2:], height, width, logits.device)
         likely = logits.flatten(0, 1)[places]
         self._places = places.to("cpu", non_blocking=True)
