@@ -29,6 +29,8 @@ from sam3_triton.prompts import BOX_LABEL, Box, Prompt, Prompts
 from sam3_triton.request import ModelInfo, Options, Request
 from sam3_triton.runners.base import Runner, only_queues
 
+_FEW_PROMPTS = 4
+
 
 class Pipeline:
     """Has `Client`'s methods. Threads may share one."""
@@ -91,6 +93,12 @@ class Pipeline:
                         yield job.outcome[0]
                 finally:
                     lane.finish()  # before the jobs' tensors can be reused on another stream
+
+    def is_quick(self, request: Request) -> bool:
+        """Whether it can only take milliseconds, all but a few of them on the GPU."""
+        if not only_queues(self.runner) or len(request.prompts) > _FEW_PROMPTS:
+            return False
+        return preprocess.is_quick(request.image, self.runner.device)
 
     def warm_up(self) -> None:
         """Send one request down each path, so that no user's request pays for a first use."""

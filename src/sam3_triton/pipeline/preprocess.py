@@ -14,6 +14,8 @@ from sam3_triton.kernels.jpeg_headers import Jpeg, read_jpeg
 from sam3_triton.limits import Limits
 from sam3_triton.runners.base import Download, upload
 
+_QUICK_PIXELS = 4096 * 2160
+
 # A request's bytes are read-only, and only ever read.
 warnings.filterwarnings("ignore", "The given (buffer|NumPy array) is not writable")
 
@@ -42,6 +44,16 @@ def content_key(image: Any) -> tuple[Any, ...] | None:
     if isinstance(image, Tensor) and image.is_cuda:
         return None
     return (xxhash.xxh3_128_digest(np.ascontiguousarray(image).data), *image.shape)
+
+
+def is_quick(image: Any, device: torch.device) -> bool:
+    """Whether the GPU can take it as it is, and it is no larger than a 4K frame."""
+    if not kernels.compiles_cuda(device):
+        return False
+    if not isinstance(image, bytes):
+        return bool(image.shape[0] * image.shape[1] <= _QUICK_PIXELS)
+    file = read_jpeg(image) if len(image) <= _QUICK_PIXELS else None
+    return bool(file and file.frame.width * file.frame.height <= _QUICK_PIXELS)
 
 
 def inspect(image: Any, device: torch.device, limits: Limits) -> GpuJpeg | None:

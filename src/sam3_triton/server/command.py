@@ -78,6 +78,9 @@ def triton_command(
         environment["CUDA_VISIBLE_DEVICES"] = ""
         # Wastes less, but such memory cannot be shared with another process.
         environment.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
+    if not options.uses_bls(deployment):
+        # Without BLS these threads only send answers. Of 32, each in turn would start cold.
+        arguments.append("--backend-config=python,thread-pool-size=1")
     if deployment.runtime == "tensorrt" and deployment.plugins:
         arguments.append(f"--backend-config=tensorrt,plugins={';'.join(deployment.plugins)}")
     if triton.knows_flag(_CLIENT_SHM):  # off by default from 26.04; the admin key guards it

@@ -13,18 +13,30 @@ from sam3_triton.server.models.workers import Workers
 T = TypeVar("T")
 _LOOK_EVERY = 0.05  # seconds; a server that keeps up never looks at the queue
 _AT_ONCE = 0.003  # seconds
+_NO_ROUND_TRIP = 0.001  # a request that follows an answer sooner than this was already waiting
+_CALM = 0.1  # seconds without two requests at once
 
 
 class Admission:
     def __init__(self, workers: Workers, max_queue: int, waiting: Callable[[], int]) -> None:
         self._workers, self._max_queue, self._waiting = workers, max_queue, waiting
         self._shedding = False
-        self._returned_at = self._held_at = 0.0
+        self._returned_at = self._held_at = self._crowded_at = 0.0
 
     def may_have_queued(self, began: float) -> bool:
         """Whether the batch whose `execute` began then can have waited for its turn."""
         slow = time.monotonic() - began > _AT_ONCE
         return slow or began - self._returned_at < _AT_ONCE or began - self._held_at < 1
+
+    def is_alone(self, began: float, count: int) -> bool:
+        """Whether this batch is a single request, as all have been of late."""
+        if count > 1 or not self._workers.all_idle or began - self._returned_at < _NO_ROUND_TRIP:
+            self._crowded_at = began
+        return began - self._crowded_at > _CALM
+
+    def ran_alone(self) -> None:
+        """In place of `admit` and `hold`."""
+        self._returned_at = time.monotonic()
 
     def admit(self, jobs: list[T], refuse: Callable[[T, Exception], None]) -> list[T]:
         """The jobs to run. If there are any, a worker is idle."""

@@ -10,6 +10,7 @@ from sam3_triton import compact, wire
 from sam3_triton.errors import DeadlineExceeded, ServerUnavailable
 from sam3_triton.pipeline import Pipeline
 from sam3_triton.runners import Runner, bls, open_runner
+from sam3_triton.runners.base import only_queues
 from sam3_triton.runners.published import adapt
 from sam3_triton.server.backlog import waiting_requests
 from sam3_triton.server.models import instance
@@ -50,6 +51,10 @@ class TritonPythonModel:
         began = time.monotonic()
         self._replies.expect(len(requests))
         jobs = [job for request in requests if (job := self._read(request))]
+        alone = self._admission.is_alone(began, len(requests))
+        if alone and jobs and self._pipeline.is_quick(jobs[0].request):
+            self._run(jobs, queued=False)  # waking a worker would cost it half a millisecond
+            return self._admission.ran_alone()
         if jobs := self._admission.admit(jobs, self._replies.send):
             self._workers.start(self._run, jobs, self._admission.may_have_queued(began))
         self._admission.hold(began)
@@ -68,6 +73,8 @@ class TritonPythonModel:
 
     def _warm_up(self) -> None:
         self._workers.run_on_each(self._pipeline.warm_up)  # CUDA libraries keep state by thread
+        if only_queues(self._pipeline.runner):
+            self._pipeline.warm_up()
         self._metrics.cache_counts(self._pipeline.cache_counts(), record=False)
         gc.collect()
         gc.freeze()  # a full collection over torch's objects would stall a request for 100 ms

@@ -14,6 +14,10 @@ class Workers:
         self._idle = list(self._all)  # a stack: a lone client keeps the same warm thread
         self._changed = threading.Condition()
 
+    @property
+    def all_idle(self) -> bool:
+        return len(self._idle) == len(self._all)
+
     def run_on_each(self, work: Callable[[], object]) -> None:
         for worker in self._all:
             worker.submit(work).result()
