@@ -1,11 +1,12 @@
 """The GPU's JPEG decoder against Pillow. Both answers come from one model on the GPU."""
 
+import numpy as np
 import pytest
 from PIL import Image
 from support.pictures import FAITHFUL, oriented, saved
 from support.scenes import SCENE
 
-from sam3_triton import InvalidInput, images, local
+from sam3_triton import InvalidInput, compact, images, local, splicing
 from sam3_triton.request import Request
 
 pytestmark = pytest.mark.gpu
@@ -36,6 +37,22 @@ def test_the_gpu_and_the_cpu_decode_jpegs_alike(model, monkeypatch):
 
 def ask(model, image):
     return model.segment(image, ["circle", "ring"], conf=0, max_detections=6).to_dict()
+
+
+def test_quick_requests_are_those_that_leave_the_cpu_little(model):
+    progressive = saved(PICTURE, "JPEG", progressive=True)
+    huge = saved(PICTURE.resize((5000, 2000)), "JPEG")
+    files = [JPEG, PICTURE, saved(PICTURE, "PNG"), progressive, huge]
+    assert [model.is_quick(Request.of(file, "ring")) for file in files] == [1, 1, 0, 0, 0]
+    assert not model.is_quick(Request.of(JPEG, list("abcde")))
+
+
+def test_masks_go_from_the_gpu_into_the_reply_uncopied(model, monkeypatch):
+    monkeypatch.setattr(splicing, "_WORTHWHILE", 0)
+    (answer,) = model.answer_batch([Request.of(JPEG, ["circle", "ring"])])
+    wanted, reply = answer.detections().to_dict(), compact.encode_answer(answer)
+    assert np.shares_memory(reply[compact.OUTPUT.name], answer.masks[0].obj)
+    assert compact.decode_detections(reply).to_dict() == wanted
 
 
 def test_a_cut_file_fails_alone_and_is_not_cached(model):

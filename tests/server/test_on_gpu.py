@@ -1,16 +1,19 @@
 """The `torch` runtime in FP16. The parity gate has tests of its own."""
 
 import io
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 import torch
 from PIL import Image
 from support import scenes
+from support.pictures import saved
 from support.scenes import SCENE
 from support.servers import check_all_cases, metric, serve, triton_process
 
-from sam3_triton import Client, InvalidInput, ServerError, rle
+from sam3_triton import Client, InvalidInput, ServerError, images, rle
 from sam3_triton.errors import SetupError
 
 pytestmark = pytest.mark.gpu
@@ -38,6 +41,23 @@ def test_parity(whole):
         info = check_all_cases(whole, scenes.FP16, threads)
     assert (info.device, info.precision) == ("cuda", "fp16")
     assert triton_process(whole).environ()["CUDA_VISIBLE_DEVICES"] == ""
+
+
+def test_jpegs_get_the_same_answer_alone_and_in_company(whole):
+    data = saved(Image.open(SCENE).convert("RGB"), "JPEG", quality=95)
+    with Client(whole.grpc) as client, ThreadPoolExecutor(6) as pool:
+
+        def ask(image):
+            return client.segment(image, ["circle", "ring"], use_cache=False)
+
+        wanted = ask(saved(images.load(data), "PNG"))
+        time.sleep(0.2)  # so that the next requests count as alone
+        with pytest.raises(InvalidInput, match="truncated"):
+            ask(data[: len(data) // 2] + data[-2:])
+        assert all(ask(data).to_dict() == wanted.to_dict() for _ in range(5))
+        for found in pool.map(ask, [data] * 60):
+            assert len(found) == len(wanted) == 6
+            assert all(max(rle.iou(a, b) for b in wanted.rles) > 0.98 for a in found.rles)
 
 
 def test_split_parity_with_tensors_on_the_device(split):
