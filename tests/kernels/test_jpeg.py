@@ -2,6 +2,7 @@
 
 import io
 import shutil
+import struct
 
 import numpy as np
 import pytest
@@ -133,12 +134,38 @@ def test_a_damaged_file_is_flagged_or_decoded_as_pillow_does(decode, options):
     assert 20 < decoded < 380
 
 
-def test_a_file_that_takes_too_many_rounds_is_flagged(decode, monkeypatch, tmp_path):
-    data = saved(picture(200, 120), quality=95)
-    hasty = nvrtc.Program("jpeg_entropy", THREADS=256, CHUNK=64, MOST_ROUNDS=2)
+def test_a_long_run_of_erased_bytes_is_flagged(decode):
+    # Were each thread to look for data up to the run's end, this would take minutes on a CPU.
+    data = saved(picture(200, 120))
+    assert decode(data[:2000] + b"\xff" * 2**23 + data[2000:]) is None
+
+
+def with_rounds(rounds, monkeypatch, folder):
+    hasty = nvrtc.Program("jpeg_entropy", THREADS=256, CHUNK=64, MOST_ROUNDS=rounds)
     on_cpu = isinstance(jpeg.ENTROPY, CpuProgram)
-    monkeypatch.setattr(jpeg, "ENTROPY", CpuProgram(hasty, tmp_path) if on_cpu else hasty)
-    assert decode(data) is None
+    monkeypatch.setattr(jpeg, "ENTROPY", CpuProgram(hasty, folder) if on_cpu else hasty)
+
+
+@pytest.mark.parametrize("subsampling", [0, 1, 2])
+def test_flat_areas_take_few_rounds(decode, subsampling, monkeypatch, tmp_path):
+    with_rounds(80, monkeypatch, tmp_path)
+    for bars in ((1000, 0), (0, 1000)):
+        boxed = np.pad(picture(1920, 24), (bars, (0, 0), (0, 0)))
+        assert_exact(decode, saved(boxed, subsampling=subsampling))
+
+
+def test_a_file_that_takes_too_many_rounds_is_flagged(decode, monkeypatch, tmp_path):
+    with_rounds(2, monkeypatch, tmp_path)
+    assert decode(saved(picture(200, 120), quality=95)) is None
+
+
+def test_headers_that_pillow_must_judge():
+    data = saved(picture(16, 16))
+    size = data.index(b"\xff\xc0") + 5
+    for height, width, filling in ((8, 65_503, 10**5), (10_000, 10_000, 0)):
+        claimed = data[:size] + struct.pack(">HH", height, width) + data[size + 4 : -2]
+        assert read_jpeg(claimed + bytes(filling) + END) is None
+    assert not read_jpeg(data[:2] + b"\xff\xe0\0\7JFIF\0" + data[20:]).bare
 
 
 def test_only_a_whole_baseline_colour_file_is_taken():

@@ -22,6 +22,7 @@ constexpr u32 NO_CODE = 17;           // as a length
 struct Huffman {
     u32 limits[16];   // by length: the first 16 bits that start a longer code
     int offsets[16];  // from a code to its symbol's place
+    u32 zero_code, zero_length;  // of "no change" or "end of block"; a length of 0 if it is long
     u8 symbols[256];
     unsigned short quick[1 << QUICK_BITS];
 
@@ -49,6 +50,7 @@ struct Tally {
 // Between two symbols: bits into the next chunk, the place in the block, and the block in the MCU.
 __device__ u32 pack(u32 bit, u32 place, u32 block) { return bit | place << 5 | block << 11; }
 constexpr u32 STATE = (1 << 14) - 1, SETTLED = 1 << 15;  // then 16 bits of rounds
+constexpr u32 UNKNOWN = ~0u;
 
 // What one block of threads tells later ones. It starts as zeros.
 struct Link {
@@ -73,7 +75,8 @@ __device__ Chunk unstuff(const u8* file, int from, int end, u32* words) {
         word = word << 8 | byte;
         if (++count % 4 == 0) words[(count / 4 - 1) * THREADS] = word;
     };
-    for (int at = from; at < end && count < WORDS * 4; ++at) {
+    // In a sound file, a byte takes 4 at most with its stuffing and a marker.
+    for (int at = from; at < min(end, from + CHUNK + 32) && count < WORDS * 4; ++at) {
         u32 byte = file[at];
         if (file[at - 1] == 0xFF || (byte == 0xFF && file[at + 1])) continue;
         append(byte);
@@ -152,6 +155,7 @@ __device__ u32 decode(
 __device__ void build_tables(Huffman* tables, const u8* file, const Scan& scan) {
     if (threadIdx.x < 6) {
         const u8* counts = file + scan.huffman[threadIdx.x];
+        tables[threadIdx.x].zero_code = tables[threadIdx.x].zero_length = 0;
         for (int length = 0, code = 0, symbols = 0; length < 16; ++length, code *= 2) {
             tables[threadIdx.x].offsets[length] = symbols - code;
             symbols += counts[length], code += counts[length];
@@ -165,10 +169,30 @@ __device__ void build_tables(Huffman* tables, const u8* file, const Scan& scan) 
     __syncthreads();
     for (int at = threadIdx.x; at < 6 << QUICK_BITS; at += THREADS) {
         u32 start = at % (1 << QUICK_BITS);
-        u32 code = tables[at >> QUICK_BITS].search<0>(start << (16 - QUICK_BITS));
-        tables[at >> QUICK_BITS].quick[start] = code >> 8 <= QUICK_BITS ? code : 0;
+        Huffman& table = tables[at >> QUICK_BITS];
+        u32 code = table.search<0>(start << (16 - QUICK_BITS)), length = code >> 8;
+        table.quick[start] = length <= QUICK_BITS ? code : 0;
+        if (length <= QUICK_BITS && code % 256 == 0)
+            table.zero_code = start >> (QUICK_BITS - length), table.zero_length = length;
     }
     __syncthreads();
+}
+
+// An area of one colour repeats one MCU, and there a wrong start may never fall into step.
+// If the chunk starts in such an area, this is the state at its first whole MCU, or else UNKNOWN.
+__device__ u32 guess_if_flat(const Chunk& chunk, const Huffman* tables, const Scan& scan) {
+    u64 pattern = 0;
+    int length = 0;
+    for (int part = 0; length < 32; part = (part + 1) % (2 * scan.luma_blocks + 4)) {
+        const Huffman& table = tables[max(part / 2 + 1 - scan.luma_blocks, 0) * 2 + part % 2];
+        if (!table.zero_length) return UNKNOWN;
+        pattern = pattern << table.zero_length | table.zero_code, length += table.zero_length;
+    }
+    for (int bit = 0; bit < 32; ++bit) {
+        u32 window = __funnelshift_l(chunk.words[THREADS], chunk.words[0], bit);
+        if (window == pattern >> (length - 32)) return pack(bit, 0, 0);
+    }
+    return UNKNOWN;
 }
 
 // Leaves in each thread's place the tally of all threads up to and with it.
@@ -211,24 +235,26 @@ extern "C" __global__ void __launch_bounds__(THREADS) decode_entropy(
     Chunk chunk = unstuff(file, from, scan.end, words + threadIdx.x);
 
     Tally own{};
-    u32 entry = ~0u, exit = 0, rounds = 0;
-    for (bool settled = false; !settled;) {
+    u32 entry = UNKNOWN, exit = 0, rounds = 0, guess = guess_if_flat(chunk, tables, scan);
+    // Such guesses stand until all else is still, so that no passing error runs through the area.
+    for (bool settled = false, guessing = true; !settled;) {
         if (threadIdx.x == 0) {
             news = number ? chain[number - 1].exit : SETTLED;
             entries[0] = news & STATE;
         }
         __syncthreads();
-        u32 before = news;
-        bool moved = from < scan.end && entries[threadIdx.x] != entry;
+        u32 before = news, due = guessing && guess != UNKNOWN ? guess : entries[threadIdx.x];
+        bool moved = from < scan.end && due != entry;
         if (moved) {
-            entry = entries[threadIdx.x], own = {};
+            entry = due, own = {};
             exit = decode<false>(chunk, entry, own, tables, scan, nullptr);
         }
         moved = __syncthreads_or(moved);
         entries[threadIdx.x + 1] = exit;
         // Counted along the whole file: one that never falls into step must not hold the GPU.
         rounds = min(max(rounds, before >> 16) + moved, u32(MOST_ROUNDS));
-        settled = (before & SETTLED && !moved) || rounds == MOST_ROUNDS;
+        settled = (before & SETTLED && !moved && !guessing) || rounds == MOST_ROUNDS;
+        guessing &= moved || !before;
         if (threadIdx.x == THREADS - 1) chain[number].exit = exit | settled * SETTLED | rounds << 16;
     }
 

@@ -10,10 +10,10 @@ from typing import NamedTuple
 from PIL import Image
 
 _BASELINE, _HUFFMAN, _SCAN, _QUANTISATION, _RESTARTS = (0xC0, 0xC1), 0xC4, 0xDA, 0xDB, 0xDD
-_HARMLESS = (0xE0, 0xFE)  # JFIF and comments
-_METADATA = range(0xE1, 0xF0)
+_JFIF, _JFIF_BYTES, _COMMENT, _METADATA = 0xE0, 14, 0xFE, range(0xE0, 0xF0)
 _LUMA_BLOCKS = {b"\x11\x11\x11": (1, 1), b"\x21\x11\x11": (2, 1), b"\x22\x11\x11": (2, 2)}
 _NARROWEST = 5  # below this, libjpeg upsamples in another way
+_LONGEST = 65_500  # and above this it refuses
 _MOST_SEGMENTS = 256
 _MOST_BYTES = _MOST_PIXELS = 2**30  # the kernels count in 32 bits
 
@@ -79,12 +79,13 @@ def _describe(data: bytes, segments: list[tuple[int, int, int]]) -> Jpeg:
             steps |= {data[at]: at + 1 for at in range(start, end, 65)}
         elif marker == _RESTARTS:
             (interval,) = struct.unpack(">H", data[start:end])
-        elif marker not in _HARMLESS:
+        elif marker != _COMMENT and (marker != _JFIF or end - start < _JFIF_BYTES):
             _require(marker in _METADATA)
             bare = False
 
     ((bits, height, width, count, channels),) = frames
     _require((bits, count) == (8, 3) and width >= _NARROWEST and 0 < width * height <= _MOST_PIXELS)
+    _require(max(width, height) <= _LONGEST)
     _, start, first = segments[-1]
     count, uses, band = struct.unpack(">B6s3s", data[start:first])
     _require((count, uses[::2], band) == (3, channels[::3], b"\0\x3f\0"))
@@ -92,6 +93,8 @@ def _describe(data: bytes, segments: list[tuple[int, int, int]]) -> Jpeg:
 
     across, down = _LUMA_BLOCKS[channels[1::3]]
     mcus = -(-width // (8 * across)) * -(-height // (8 * down))
+    # A block takes 2 bits at least. So a tiny file cannot claim gigabytes of the GPU's memory.
+    _require(mcus * (across * down + 2) <= 4 * (len(data) - first))
     tables = tuple(huffman[name] for use in uses[1::2] for name in (use >> 4, 16 | use & 15))
     _require(max(uses[1::2]) < 0x40)
     return Jpeg(

@@ -1,6 +1,7 @@
 """From a request's image to the model's input: decoded, upright, stretched and normalised."""
 
 import warnings
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -80,9 +81,10 @@ def read_image(
     if jpeg:
         from sam3_triton.kernels.jpeg import decode_jpeg
 
-        file = upload(torch.frombuffer(jpeg.file.data, dtype=torch.uint8), device)
-        image, flag = decode_jpeg(file, jpeg.file)
-        orientation, unsound = jpeg.orientation, Download(flag)
+        with suppress(torch.OutOfMemoryError):  # Pillow's pixels take less than half the room
+            file = upload(torch.frombuffer(jpeg.file.data, dtype=torch.uint8), device)
+            image, flag = decode_jpeg(file, jpeg.file)
+            orientation, unsound = jpeg.orientation, Download(flag)
     if isinstance(image, bytes):
         image = images.decode(image, limits)
 
