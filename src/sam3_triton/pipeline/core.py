@@ -95,8 +95,8 @@ class Pipeline:
                     lane.finish()  # before the jobs' tensors can be reused on another stream
 
     def is_quick(self, request: Request) -> bool:
-        """Whether it can only take milliseconds, all but a few of them on the GPU."""
-        if not only_queues(self.runner) or len(request.prompts) > _FEW_PROMPTS:
+        """Whether it should take only milliseconds, and nearly all of them on the GPU."""
+        if not only_queues(self.runner) or request.one_label or len(request.prompts) > _FEW_PROMPTS:
             return False
         return preprocess.is_quick(request.image, self.runner.device)
 

@@ -4,7 +4,7 @@ The oldest requests are the ones refused, since only they are within a model's r
 """
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 from sam3_triton.errors import Overloaded
@@ -14,6 +14,7 @@ T = TypeVar("T")
 _LOOK_EVERY = 0.05  # seconds; a server that keeps up never looks at the queue
 _AT_ONCE = 0.003  # seconds
 _NO_ROUND_TRIP = 0.001  # a request that follows an answer sooner than this was already waiting
+_BYTES_PER_SECOND = 1e9  # Triton hands a request over faster, and a client sends it slower
 _CALM = 0.1  # seconds without two requests at once
 
 
@@ -28,9 +29,10 @@ class Admission:
         slow = time.monotonic() - began > _AT_ONCE
         return slow or began - self._returned_at < _AT_ONCE or began - self._held_at < 1
 
-    def is_alone(self, began: float, count: int) -> bool:
-        """Whether this batch is a single request, as all have been of late."""
-        if count > 1 or not self._workers.all_idle or began - self._returned_at < _NO_ROUND_TRIP:
+    def is_alone(self, began: float, sizes: Sequence[int]) -> bool:
+        """Whether this batch, of requests of so many bytes, is of one, as all have been of late."""
+        waited = began - self._returned_at < _NO_ROUND_TRIP + sum(sizes) / _BYTES_PER_SECOND
+        if len(sizes) > 1 or waited or not self._workers.all_idle:
             self._crowded_at = began
         return began - self._crowded_at > _CALM
 

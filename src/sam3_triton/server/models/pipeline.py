@@ -6,6 +6,8 @@ from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
+from torch import is_tensor
+
 from sam3_triton import compact, wire
 from sam3_triton.errors import DeadlineExceeded, ServerUnavailable
 from sam3_triton.pipeline import Pipeline
@@ -51,7 +53,7 @@ class TritonPythonModel:
         began = time.monotonic()
         self._replies.expect(len(requests))
         jobs = [job for request in requests if (job := self._read(request))]
-        alone = self._admission.is_alone(began, len(requests))
+        alone = self._admission.is_alone(began, [job.size for job in jobs])
         if alone and jobs and self._pipeline.is_quick(jobs[0].request):
             self._run(jobs, queued=False)  # waking a worker would cost it half a millisecond
             return self._admission.ran_alone()
@@ -88,6 +90,7 @@ class TritonPythonModel:
             if not self._warm:
                 self._warm_up()
             tensors = {tensor.name(): self._array(tensor) for tensor in request.inputs()}
+            job.size = sum(tensor.nbytes for tensor in tensors.values() if not is_tensor(tensor))
             job.form = compact if compact.INPUT.name in tensors else wire
             job.request = job.form.decode_request(tensors, self._settings.limits)
         except Exception as error:

@@ -40,6 +40,7 @@ class Job:
     id: str
     ticket: str | None
     request: Any = None  # once it has been read
+    size: int = 0  # the bytes that Triton copied
     form: Any = wire  # or `compact`: the answer takes the request's
     started: float = field(default_factory=time.perf_counter)
 
