@@ -74,10 +74,6 @@ def decode_request(tensors: Mapping[str, Any], limits: Limits = Limits()) -> Req
         raise InvalidInput(f"cannot read {INPUT.name}: {error!r:.200}") from None
 
 
-def encode_detections(found: Detections) -> Tensors:
-    return encode_answer(Answer(found))
-
-
 def encode_answer(answer: Answer) -> Tensors:
     found, masks = answer
     groups = (_encoded(found.rles) if masks is None else masks, _encoded(found.semantic_rles))

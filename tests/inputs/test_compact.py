@@ -1,5 +1,6 @@
 import json
 from contextlib import suppress
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -8,6 +9,7 @@ from hypothesis import strategies as st
 from support.scenes import SCENE
 
 from sam3_triton import Box, InvalidInput, Prompt, compact, wire
+from sam3_triton.detections import Answer
 from sam3_triton.request import Request
 
 PIXELS = np.arange(24, dtype=np.uint8).reshape(2, 4, 3)
@@ -35,7 +37,9 @@ def test_a_request_arrives_as_it_does_in_plain_tensors(image):
 @pytest.mark.parametrize("options", [{}, {"masks": False, "semantic": True}, {"semantic": True}])
 def test_an_answer_arrives_unchanged(pipeline, phrase, options):
     found = pipeline.segment(SCENE, [phrase, phrase.upper()], **options)
-    assert fields(compact.decode_detections(compact.encode_detections(found))) == fields(found)
+    masks = None if found.rles is None else [memoryview(text.encode()) for text in found.rles]
+    for answer in (Answer(found), Answer(replace(found, rles=None), masks)):
+        assert fields(compact.decode_detections(compact.encode_answer(answer))) == fields(found)
 
 
 @given(st.data(), VALUES)

@@ -9,6 +9,7 @@ from hypothesis.extra.numpy import arrays
 
 from sam3_triton import Box, Detections, Exemplar, InvalidInput, Prompt, compact, wire
 from sam3_triton.client import kserve
+from sam3_triton.detections import Answer
 from sam3_triton.limits import Limits
 from sam3_triton.request import Request
 
@@ -83,7 +84,7 @@ def test_an_answer_arrives_as_it_was_sent(data, count, labels, masks):
     request = Request(b"", (), masks=masks, semantic=not masks)
     arrived = wire.decode_detections(sent(wire.encode_detections(found)), request)
     np.testing.assert_equal(vars(arrived), vars(found))
-    arrived = compact.decode_detections(sent(compact.encode_detections(found)))
+    arrived = compact.decode_detections(sent(compact.encode_answer(Answer(found))))
     np.testing.assert_equal(vars(arrived), vars(found))
 
 

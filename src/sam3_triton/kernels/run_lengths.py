@@ -17,7 +17,7 @@ _EARLY_RUNS = 5_000_000  # room for runs, where the host does not wait to learn 
 def encode(logits: Tensor, columns: Tensor, bands: Tensor, height: int) -> list[memoryview]:
     cells = columns.shape[1] * bands.shape[1]
     return [
-        counts
+        memoryview(bytes(counts))  # copied, so that the next pass can reuse the pinned memory
         for part in logits.split(max(1, _CELLS_AT_ONCE // cells))
         for counts in Encoding(part, columns, bands, height).texts()
     ]

@@ -54,6 +54,8 @@ class Decoding:
         )
         objects: list[_Object] = []
         for chunk in prompting.chunks(range(len(job.prompts))):
+            # Out of pinned memory, which is never given back, so that this chunk can reuse it.
+            objects = [item._replace(rle=_unpinned(item.rle)) for item in objects]
             objects += self._detect_chunk(job, chunk, found, objects)
             objects.sort(key=lambda item: -item.score)
             objects = objects[: _most(job)]
@@ -173,6 +175,10 @@ def _encode(
         rows, ranks = upload(torch.tensor(rest), logits.device).T
         known |= zip(rest, encode_as_bytes(logits[rows, ranks], *size[::-1]), strict=True)
     return [known[pair] for pair in pairs]
+
+
+def _unpinned(text: memoryview) -> memoryview:
+    return text if isinstance(text.obj, bytes) else memoryview(bytes(text))
 
 
 def _compares_masks(job: Job) -> bool:
