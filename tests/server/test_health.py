@@ -4,6 +4,7 @@ import io
 import os
 import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -55,9 +56,11 @@ def after(seconds):
 
 
 def test_a_long_request_is_only_hung_past_the_timeout(server, watch):
-    patient, hasty = watch(), watch(hang_timeout=1)
     with Client(server.grpc) as client, ThreadPoolExecutor(1) as pool:
-        call = pool.submit(client.segment, SCENE, ["circle"] * 200, masks=False)
+        ask = partial(client.segment, SCENE, ["circle"] * 250, masks=False)
+        seconds = ask().timings["total"] / 1000  # on this machine
+        patient, hasty = watch(), watch(hang_timeout=seconds / 4)
+        call = pool.submit(ask)
         assert "--hang-timeout" in first_fault(hasty, call.done)
         assert first_fault(patient, call.done) is None
         assert patient.ready and len(call.result())
