@@ -7,6 +7,8 @@ from typing import Generic, TypeVar
 
 import torch
 
+from sam3_triton.kernels.branches import capture_stream
+
 T = TypeVar("T")
 
 
@@ -26,7 +28,7 @@ class GraphPool:
     def __init__(self, device: torch.device, urgent: bool) -> None:
         # A graph keeps its capture stream's priority and cuBLAS workspace. Pools run at the same
         # time, so each needs a stream of its own.
-        self._stream = torch.cuda.Stream(device, priority=-2 if urgent else 0)
+        self._stream = capture_stream(device, priority=-2 if urgent else 0)
         self._memory = torch.cuda.graph_pool_handle()
         self._lock = threading.Lock()
         self._free = torch.Event(device)

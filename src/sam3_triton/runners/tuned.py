@@ -195,9 +195,7 @@ class _Decoder(_Stage):
         self.with_pixels = self.pool.capture(
             lambda: find(self.prompt[:1], self.mask[:1], self.skips)
         )
-        # On the same branch as there, since a stream only reuses memory of its own.
-        refine = partial(self.module.masks.pixels, self.coarse, *self.skips)
-        self.pixels = self.pool.capture(lambda: ops.together(tuple, refine, filler=True)[1])
+        self.pixels = self.pool.capture(lambda: self.module.masks.pixels(self.coarse, *self.skips))
 
     def run(self, inputs: Tensors, outputs: Sequence[str] | None) -> dict[str, Tensor]:
         count, tokens = inputs["prompt_mask"].shape

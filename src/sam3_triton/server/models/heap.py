@@ -15,8 +15,10 @@ class Heap:
 
     def used(self) -> None:
         """Without this, the process would stay as large as its worst moment."""
-        if next(self._batches) % _BATCHES:
-            return
+        if not next(self._batches) % _BATCHES:
+            self.trim()
+
+    def trim(self) -> None:
         torch.cuda.empty_cache()
         if self._trim:
             self._trim(0)

@@ -79,6 +79,7 @@ class TritonPythonModel:
             self._pipeline.warm_up()
         self._metrics.cache_counts(self._pipeline.cache_counts(), record=False)
         gc.collect()
+        self._heap.trim()
         gc.freeze()  # a full collection over torch's objects would stall a request for 100 ms
         self._warm = True
 
