@@ -1,6 +1,7 @@
 """What the benchmark asks and reports. Nothing here depends on how fast anything is."""
 
 import json
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -79,3 +80,21 @@ def test_bad_input_is_refused_before_anything_starts(flags, cause):
     done = sam3("bench", *flags)
     assert done.code == 2
     assert cause in done.err
+
+
+def test_the_slowest_requests_keep_their_own_stages(monkeypatch):
+    clock, stolen = SimpleNamespace(now=0), iter([100, 130])
+    monkeypatch.setattr(timing, "time", SimpleNamespace(perf_counter=lambda: clock.now / 1000))
+    monkeypatch.setattr(timing.machine, "stolen_ms", lambda: next(stolen))
+
+    def call(number):
+        ms = {0: 900, timing.WARM_UPS + 3: 50, timing.WARM_UPS + 7: 80}.get(number, 10)
+        clock.now += ms
+        return {"vision": ms - 1}
+
+    result = timing.latency(call, 20)
+    assert result["slowest"][:2] == [
+        {"number": 7, "ms": 80, "stages_ms": {"vision": 79}},
+        {"number": 3, "ms": 50, "stages_ms": {"vision": 49}},
+    ]
+    assert result["stolen_cpu_ms"] == 30

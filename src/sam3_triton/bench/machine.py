@@ -4,6 +4,7 @@ import os
 import platform
 import subprocess
 from importlib.metadata import PackageNotFoundError, version
+from pathlib import Path
 from typing import Any
 
 
@@ -22,6 +23,15 @@ def describe() -> dict[str, Any]:
 def gpu_memory_used() -> list[float]:
     """GB on each GPU, by all processes. Empty where nvidia-smi does not say."""
     return [float(value) * 2**20 / 1e9 for value in _query("memory.used") if value.isdigit()]
+
+
+def stolen_ms() -> int:
+    """How long this virtual machine's cores have waited for real ones. 0 where it is not told."""
+    try:
+        ticks = int(Path("/proc/stat").read_text().split(maxsplit=9)[8])
+    except OSError:
+        return 0
+    return ticks * 1000 // os.sysconf("SC_CLK_TCK")
 
 
 def _query(field: str) -> list[str]:

@@ -8,16 +8,20 @@ from typing import Any
 
 import numpy as np
 
+from sam3_triton.bench import machine
+
 Stages = Mapping[str, float]
 Call = Callable[[int], Stages]  # takes the call's number, and returns its own stage timings
 
 WARM_UPS = 5
+SLOWEST = 5
 
 
 def latency(call: Call, count: int) -> dict[str, Any]:
     """One call after another. Stage timings are medians."""
     times: list[float] = []
     stages: list[Stages] = []
+    stolen = machine.stolen_ms()
     for number in range(WARM_UPS + count):
         started = time.perf_counter()
         stages.append(call(number))
@@ -31,6 +35,13 @@ def latency(call: Call, count: int) -> dict[str, Any]:
             name: round(float(np.median([each.get(name, 0) for each in stages])), 3)
             for name in stages[0]
         },
+        # These two tell a slow stage from a slow machine.
+        "slowest": [
+            {"number": int(at), "ms": round(times[at], 3)}
+            | {"stages_ms": {name: round(ms, 3) for name, ms in stages[at].items()}}
+            for at in np.argsort(times)[::-1][:SLOWEST]
+        ],
+        "stolen_cpu_ms": machine.stolen_ms() - stolen,
     }
 
 
