@@ -10,6 +10,7 @@ import pytest
 from PIL import Image
 from pycocotools.coco import COCO
 from support.browser import running_app
+from support.pictures import saved
 from support.scenes import CASES, SCENE, assert_matches, shared
 
 from sam3_triton import Box, images
@@ -31,12 +32,6 @@ def app(backend):
     with running_app(backend) as url, httpx.Client(base_url=url, trust_env=False) as http:
         http.timeout = 60
         yield http
-
-
-def saved(image, kind, **options):
-    file = io.BytesIO()
-    image.save(file, kind, **options)
-    return file.getvalue()
 
 
 def turned(orientation):

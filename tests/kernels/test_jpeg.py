@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
+from support import pictures
 from support.scenes import SCENE
 
 pytest.importorskip("cuda.bindings")
@@ -42,8 +43,7 @@ def decode(request, tmp_path_factory):
 
 
 def saved(pixels, **options):
-    Image.fromarray(pixels).save(file := io.BytesIO(), "JPEG", **options)
-    return file.getvalue()
+    return pictures.saved(Image.fromarray(pixels), "JPEG", **options)
 
 
 def picture(width, height, grain=12):
