@@ -11,7 +11,7 @@ from sam3_triton.kernels import nvrtc
 
 Rotation = tuple[Tensor, Tensor]
 
-# At 1008 px, these tiles fill 95% or more of the last round on 132 multiprocessors.
+# At 1008 px, the backbone's tiles fill about 95% of their rounds on 132 multiprocessors.
 _TALL, _WIDE, _STEP, _STAGES = 192, 128, 64, 5
 _OUTBOX_COLUMNS = 64  # what one warp stores at a time, for 16 rows
 _THREADS = 384

@@ -124,8 +124,8 @@ class ImageAttention(nn.Module):
         )
         self.heads = heads
 
-    def forward(self, x: Tensor, image: Tensor, placed: Tensor, *biases: Tensor) -> Tensor:
-        return self.attend(x, *self.keys_and_values(image, placed), *biases)
+    def forward(self, x: Tensor, image: Tensor, placed: Tensor) -> Tensor:
+        return self.attend(x, *self.keys_and_values(image, placed))
 
     def keys_and_values(self, image: Tensor, placed: Tensor) -> tuple[Tensor, Tensor]:
         return self.k(placed), self.v(image)
