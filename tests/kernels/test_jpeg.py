@@ -15,23 +15,18 @@ pytest.importorskip("cuda.bindings")
 
 from support.cuda_on_cpu import CpuProgram
 
-from sam3_triton import images
+from sam3_triton import images, kernels
 from sam3_triton.kernels import jpeg, nvrtc
 from sam3_triton.kernels.jpeg import ENTROPY, PIXELS
 from sam3_triton.kernels.jpeg_headers import read_jpeg
+from sam3_triton.limits import Limits
+from sam3_triton.pipeline import preprocess
 
 END = b"\xff\xd9"
 
 
 @pytest.fixture(scope="module", params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def decode(request, tmp_path_factory):
-    def on_device(data):
-        if not (found := read_jpeg(data)):
-            return None
-        file = torch.frombuffer(bytearray(found.data), dtype=torch.uint8).to(request.param)
-        pixels, unsound = jpeg.decode_jpeg(file, found)
-        return None if unsound else pixels.cpu().numpy()
-
+def device(request, tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         if request.param == "cpu":
             if not shutil.which("g++"):
@@ -39,7 +34,19 @@ def decode(request, tmp_path_factory):
             folder = tmp_path_factory.mktemp("kernels")
             for name in ("ENTROPY", "PIXELS"):
                 patch.setattr(jpeg, name, CpuProgram(getattr(jpeg, name), folder))
-        yield on_device
+        yield torch.device(request.param)
+
+
+@pytest.fixture(scope="module")
+def decode(device):
+    def on_device(data):
+        if not (found := read_jpeg(data)):
+            return None
+        file = torch.frombuffer(bytearray(found.data), dtype=torch.uint8).to(device)
+        pixels, unsound = jpeg.decode_jpeg(file, found)
+        return None if unsound else pixels.cpu().numpy()
+
+    return on_device
 
 
 def saved(pixels, **options):
@@ -157,6 +164,20 @@ def test_flat_areas_take_few_rounds(decode, subsampling, monkeypatch, tmp_path):
 def test_a_file_that_takes_too_many_rounds_is_flagged(decode, monkeypatch, tmp_path):
     with_rounds(2, monkeypatch, tmp_path)
     assert decode(saved(picture(200, 120), quality=95)) is None
+
+
+@pytest.mark.parametrize("fault", [None, "pixel", "flag"])
+def test_a_gpu_that_fails_the_trial_decodes_nothing(device, fault, monkeypatch, caplog):
+    def faulty(*arguments, real=jpeg.decode_jpeg):
+        pixels, unsound = real(*arguments)
+        pixels[-1, -1, 2] ^= fault == "pixel"
+        return pixels, unsound | (fault == "flag")
+
+    monkeypatch.setattr(jpeg, "decode_jpeg", faulty)
+    monkeypatch.setattr(kernels, "compiles_cuda", lambda device: True)
+    monkeypatch.setattr(kernels, "decodes_jpeg", kernels.decodes_jpeg.__wrapped__)
+    taken = preprocess.inspect(saved(picture(16, 16)), device, Limits())
+    assert (taken is None) == bool(fault) == ("decoded on the CPU" in caplog.text)
 
 
 def test_headers_that_pillow_must_judge():

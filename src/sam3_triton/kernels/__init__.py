@@ -11,6 +11,7 @@ import torch
 from sam3_triton.cache import cache_dir
 
 log = logging.getLogger(__name__)
+_ON_THE_CPU = "%s: JPEG files are decoded on the CPU, which is slower."
 
 
 @cache
@@ -42,5 +43,21 @@ def compiles_cuda(device: torch.device) -> bool:
         if nvrtc.knows(torch.cuda.get_device_capability(device)):
             return True
         lack = "NVRTC is missing, or does not know this GPU"
-    log.warning("%s: JPEG files are decoded on the CPU, which is slower.", lack)
+    log.warning(_ON_THE_CPU, lack)
     return False
+
+
+@cache
+def decodes_jpeg(device: torch.device) -> bool:
+    """Whether JPEG files can be decoded there. Tried once, since few GPUs have been tested."""
+    if not compiles_cuda(device):
+        return False
+    from sam3_triton.kernels.jpeg import matches_pillow
+
+    if not (matches := matches_pillow(device)):
+        log.warning(_ON_THE_CPU, "This GPU and Pillow give different pixels for a trial file")
+    return matches
+
+
+def is_hopper(device: torch.device) -> bool:
+    return torch.cuda.get_device_capability(device)[0] == 9

@@ -4,11 +4,15 @@ nvJPEG is slower, rounds differently, and on an H100 fills a file that ends earl
 that it decoded before.
 """
 
+import io
+
+import numpy as np
 import torch
+from PIL import Image
 from torch import Tensor
 
 from sam3_triton.kernels import nvrtc
-from sam3_triton.kernels.jpeg_headers import Jpeg
+from sam3_triton.kernels.jpeg_headers import Jpeg, read_jpeg
 
 _THREADS, _CHUNK = 256, 64
 _LINK_WORDS = 8
@@ -29,6 +33,20 @@ def decode_jpeg(file: Tensor, jpeg: Jpeg) -> tuple[Tensor, Tensor]:
     PIXELS.launch("inverse_dct", _groups(blocks), _THREADS, *arguments)
     PIXELS.launch("to_rgb", _groups(frame.width * frame.height), _THREADS, frame, samples, rgb)
     return rgb.permute(1, 2, 0), flags[0]
+
+
+def matches_pillow(device: torch.device) -> bool:
+    """A trial of each kind of sampling, on noise that is long enough for several groups."""
+    noise = Image.fromarray(np.random.default_rng(0).integers(0, 256, (203, 301, 3), np.uint8))
+    for subsampling in range(3):
+        noise.save(file := io.BytesIO(), "JPEG", quality=90, subsampling=subsampling)
+        if not (jpeg := read_jpeg(file.getvalue())):
+            return False
+        data = torch.frombuffer(bytearray(jpeg.data), dtype=torch.uint8)
+        pixels, unsound = decode_jpeg(data.to(device), jpeg)
+        if unsound or not np.array_equal(pixels.cpu(), np.asarray(Image.open(file))):
+            return False
+    return True
 
 
 def _groups(count: int, size: int = _THREADS) -> int:

@@ -49,7 +49,7 @@ def content_key(image: Any) -> tuple[Any, ...] | None:
 
 def is_quick(image: Any, device: torch.device) -> bool:
     """Whether the GPU can take it as it is, and it is no larger than a 4K frame."""
-    if not kernels.compiles_cuda(device):
+    if not kernels.decodes_jpeg(device):
         return False
     if not isinstance(image, bytes):
         return bool(image.shape[0] * image.shape[1] <= _QUICK_PIXELS)
@@ -62,7 +62,7 @@ def inspect(image: Any, device: torch.device, limits: Limits) -> GpuJpeg | None:
     if not isinstance(image, bytes):
         images.check_pixels(image.shape[1], image.shape[0], limits)
         return None
-    if len(image) > limits.max_bytes or not kernels.compiles_cuda(device):
+    if len(image) > limits.max_bytes or not kernels.decodes_jpeg(device):
         return None
     if not (file := read_jpeg(image)):
         return None
