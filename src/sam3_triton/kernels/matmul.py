@@ -10,6 +10,7 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
+from sam3_triton.kernels import is_hopper
 from sam3_triton.kernels.rotary import turn
 
 # Rows, columns, warps and pipeline stages: the fastest of 16 tried on an H100.
@@ -21,8 +22,7 @@ _STEP_BYTES = 128
 
 def suits(x: Tensor, weight: Tensor) -> bool:
     aligned = all(side * weight.element_size() % 16 == 0 for side in weight.shape)
-    on_hopper = torch.cuda.get_device_capability(x.device)[0] == 9
-    return aligned and weight.element_size() <= 2 and on_hopper
+    return aligned and weight.element_size() <= 2 and is_hopper(x.device)
 
 
 def matmul(

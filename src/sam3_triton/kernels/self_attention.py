@@ -4,12 +4,12 @@ Heads here are only 32 or 64 wide. Small blocks, several to a multiprocessor, le
 exponentials overlap another's products, which makes this faster than cuDNN's kernel.
 """
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
+from sam3_triton.kernels import is_hopper
 from sam3_triton.kernels.early import await_inputs, can_start_early
 
 _QUERIES = 64
@@ -19,8 +19,7 @@ _SHORT_LAUNCH = {"num_stages": 2, "maxnreg": 96}  # five blocks to a multiproces
 
 
 def suits(q: Tensor, k: Tensor, heads: int) -> bool:
-    on_hopper = torch.cuda.get_device_capability(q.device)[0] == 9
-    return on_hopper and q.shape == k.shape and q.shape[-1] // heads in (16, 32, 64)
+    return is_hopper(q.device) and q.shape == k.shape and q.shape[-1] // heads in (16, 32, 64)
 
 
 def self_attention(q: Tensor, k: Tensor, v: Tensor, heads: int) -> Tensor:
