@@ -1,6 +1,7 @@
 """What the benchmark asks and reports. Nothing here depends on how fast anything is."""
 
 import json
+import shutil
 from types import SimpleNamespace
 
 import numpy as np
@@ -10,9 +11,9 @@ from support.scenes import SCENE, SCENES
 from support.servers import metric
 
 from sam3_triton import demo
-from sam3_triton.bench import suite, timing
+from sam3_triton.bench import scenarios, suite, timing
 from sam3_triton.bench.baselines import Baseline
-from sam3_triton.bench.workload import UNCACHED
+from sam3_triton.bench.workload import UNCACHED, Workload
 
 FEW = ("--requests", 2, "--seconds", 0.1, "--clients", 2)
 
@@ -40,20 +41,74 @@ def test_a_running_server_beside_a_baseline_with_no_cache_hits(server):
     assert (result["images"], result["one_client"]["masks"]) == ("6 images in scenes", 10)
     assert result["images_per_second"] is None
     assert hits() == before
+    assert result["one_client"]["requests"] == result["baselines"]["bf16"]["requests"] == 6
+    assert result["baselines"]["bf16"]["same_weights"]
+    assert "not the server's" not in done.err
+
+
+def test_a_baseline_with_other_weights_is_named(server, tmp_path):
+    other = shutil.copytree(demo.CHECKPOINT, tmp_path / "other")
+    with (other / "config.json").open("a") as config:
+        config.write("\n")
+    flags = ("--checkpoint", other, "--baselines", "fp32", "--quick", *FEW)
+    done = sam3("bench", "--url", server.grpc, "--image", SCENE, *flags)
+    assert "weights (other) are not the server's (demo)" in done.err
+    assert "Its weights, other, are not the server's." in done.out
+
+
+@pytest.mark.parametrize("count", [1, 3, 7])
+@pytest.mark.parametrize("name", ["one_client", "one_mask", "many_prompts"])
+def test_every_file_counts_equally_in_a_median(name, count):
+    sent = []
+
+    def segment(file, prompts, **options):
+        sent.append(file)
+        return SimpleNamespace(timings={}, rles=[])
+
+    workload = Workload("three", [b"a", b"b", b"c"], "cup")
+    result = getattr(scenarios, name)(SimpleNamespace(segment=segment), workload, count)
+    timed = sent[timing.WARM_UPS :][: result["requests"]]
+    assert timed.count(b"a") == timed.count(b"b") == timed.count(b"c") >= count / 3
+
+
+def test_a_folder_is_read_as_labelling_reads_it(tmp_path):
+    shutil.copy(SCENE, tmp_path / "a.png")
+    (tmp_path / "._a.png").write_bytes(b"a resource fork")
+    (tmp_path / "folder.jpg").mkdir()
+    assert Workload.of(tmp_path, "cup").files == [SCENE.read_bytes()]
+
+
+def test_an_image_that_was_not_cached_gives_no_figure(pipeline, caplog):
+    def uncached(file, phrase, **options):
+        return pipeline.segment(file, phrase, **UNCACHED)
+
+    seen = scenarios.seen_image(SimpleNamespace(segment=uncached), Workload.of(SCENE, "cup"), 1)
+    assert suite._headlines({"seen_image": seen})["seen_image_ms"] is None
+    assert "did not cache the image" in caplog.text
+
+
+def test_a_fast_mode_is_named_by_the_size_that_ran():
+    flags = ("--size", 140, "--device", "cpu", "--baselines", "none", "--quick", "--fast-modes")
+    text = sam3("bench", "--checkpoint", "demo", "--image", SCENE, *flags, *FEW).out
+    assert "ours --size 98 " in text
+    assert "Throughput with --size 98 " in text
 
 
 def test_the_table_of_a_running_server(server, monkeypatch):
     monkeypatch.setattr("sam3_triton.bench.scenarios.MANY_PROMPTS", 2)
     monkeypatch.setattr(timing, "WARM_UPS", 1)
-    text = sam3("bench", "--url", server.grpc, "--image", SCENE, *FEW).out
+    flags = ("--prompt", " ".join("a" * 30), "--baselines", "bf16", *FEW)  # the longest phrase
+    done = sam3("bench", "--url", server.grpc, "--image", SCENE, *flags)
     for row in ("torch runtime", "Throughput", "further prompt", "already seen", "4K JPEG"):
-        assert row in text
-    assert "against transformers" not in text
+        assert row in done.out
+    assert "transformers" not in done.out
+    assert "--baselines needs --checkpoint" in done.err
 
 
 def test_headlines_follow_from_the_measurements():
-    medians = {"many_prompts": 50, "seen_image": 7, "jpeg_1080p": 21, "jpeg_4k": 27}
+    medians = {"many_prompts": 50, "jpeg_1080p": 21, "jpeg_4k": 27}
     measured = {name: {"median_ms": value} for name, value in medians.items()} | {
+        "seen_image": {"median_ms": 7, "cached": True},
         "one_client": {"median_ms": 20, "p99_ms": 22, "stages_ms": {"model": 15}},
         "baselines": {"bf16": {"median_ms": 120, "stages_ms": {"model": 75}}},
     }
@@ -80,6 +135,12 @@ def test_bad_input_is_refused_before_anything_starts(flags, cause):
     done = sam3("bench", *flags)
     assert done.code == 2
     assert cause in done.err
+
+
+def test_the_baselines_checkpoint_is_opened_before_the_server_is_timed(server, monkeypatch):
+    monkeypatch.setattr(suite, "_measure", lambda *_: pytest.fail("timed first"))
+    done = sam3("bench", "--url", server.grpc, "--checkpoint", "./nope")
+    assert (done.code, "nope is not a folder" in done.err) == (1, True)
 
 
 def test_the_slowest_requests_keep_their_own_stages(monkeypatch):

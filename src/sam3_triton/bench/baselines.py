@@ -64,6 +64,7 @@ def measure(
     def ask(baseline: Baseline, number: int) -> timing.Stages:
         return baseline.segment(workload.file(number), workload.prompt)[1]
 
+    count = workload.whole_passes(count)
     result = timing.latency(partial(ask, Baseline(kind, folder, size, device)), count)
     torch.cuda.empty_cache()
     return result

@@ -16,9 +16,10 @@ _FIGURES = {
     "gpu_memory_default_gb": ("GPU memory as started", " GB"),
     "warm_start_seconds": ("Start to ready with warm caches", " s"),
 }
-_INCLUDED = """\
+_OURS_INCLUDES = """\
 Ours is timed at the client: sending the file, decoding, resizing, all four stages with no cache,
-and the best masks at full size, received as run lengths.
+and the best masks at full size, received as run lengths."""
+_THEIRS_INCLUDES = """\
 transformers is timed in process, with no network: decoding, its image processor, the model, and
 the same number of masks at full size, copied to the host."""
 
@@ -32,17 +33,18 @@ def lines(result: dict[str, Any]) -> Iterator[str]:
     )
     yield f"This machine: {machine['gpu'] or 'no GPU'}, {machine['cpu_cores']} CPU cores"
     masks = f"{ours['masks']} masks in {ours['mask_bytes']:,} bytes"
-    yield f"Workload: {result['images']}, one phrase, {masks}\n"
+    yield f"Workload: {result['images']}, one phrase; the first reply has {masks}\n"
     for key, (name, unit) in _FIGURES.items():
         if result[key] is not None:
             yield f"{name:<46}{round(result[key], 2):g}{unit}"
+    modes = result.get("fast_modes", {})
+    for name, mode in modes.items():
+        yield f"Throughput with {name:<30}{mode['many_clients']['images_per_second']:g} images/s"
 
     rows = {"ours": ours} | (
         {"ours with 1 mask": result["one_mask"]} if "one_mask" in result else {}
     )
-    rows |= {
-        f"ours {name}": mode["one_client"] for name, mode in result.get("fast_modes", {}).items()
-    }
+    rows |= {f"ours {name}": mode["one_client"] for name, mode in modes.items()}
     rows |= {
         f"transformers {kind} ({timed['device']})": timed
         for kind, timed in result["baselines"].items()
@@ -54,4 +56,8 @@ def lines(result: dict[str, Any]) -> Iterator[str]:
         )
         ratio = timed["median_ms"] / ours["median_ms"]
         yield f"{name:<30}{timed['median_ms']:>10.1f}{ratio:>10.2f}x   {stages}"
-    yield f"\n{_INCLUDED}"
+    yield f"\n{_OURS_INCLUDES}"
+    if baseline := next(iter(result["baselines"].values()), None):
+        yield _THEIRS_INCLUDES
+        if not baseline.get("same_weights", True):
+            yield f"Its weights, {baseline['checkpoint']}, are not the server's."

@@ -1,5 +1,6 @@
 """The measurements that need only a server's address."""
 
+import logging
 import secrets
 from collections.abc import Sequence
 from contextlib import ExitStack
@@ -11,6 +12,8 @@ from sam3_triton.bench.workload import CACHED, UNCACHED, Workload
 from sam3_triton.client import Client
 from sam3_triton.request import Options
 
+log = logging.getLogger(__name__)
+
 MANY_PROMPTS = 16
 MODEL_STAGES = ("text", "vision", "geometry", "decoder")
 
@@ -21,7 +24,8 @@ def _ask(client: Client, workload: Workload, prompts: Sequence[str], number: int
 
 
 def one_client(client: Client, workload: Workload, count: int) -> dict[str, Any]:
-    result = timing.latency(partial(_ask, client, workload, [workload.prompt]), count)
+    ask = partial(_ask, client, workload, [workload.prompt])
+    result = timing.latency(ask, workload.whole_passes(count))
     masks = client.segment(workload.file(0), workload.prompt, **UNCACHED).rles or []
     return result | {"masks": len(masks), "mask_bytes": sum(map(len, masks))}
 
@@ -31,7 +35,7 @@ def one_mask(client: Client, workload: Workload, count: int) -> dict[str, Any]:
     options: Options = {**UNCACHED, "max_detections": 1}
     return timing.latency(
         lambda number: client.segment(workload.file(number), workload.prompt, **options).timings,
-        count,
+        workload.whole_passes(count),
     )
 
 
@@ -43,18 +47,22 @@ def many_clients(url: str, workload: Workload, clients: int, seconds: float) -> 
 
 
 def many_prompts(client: Client, workload: Workload, count: int) -> dict[str, Any]:
-    prompts = [f"{workload.prompt} {number}" for number in range(MANY_PROMPTS)]
-    return timing.latency(partial(_ask, client, workload, prompts), count)
+    prompts = [workload.phrase(number) for number in range(MANY_PROMPTS)]
+    return timing.latency(partial(_ask, client, workload, prompts), workload.whole_passes(count))
 
 
 def seen_image(client: Client, workload: Workload, count: int) -> dict[str, Any]:
     """The image's features are cached. The phrase is new, even to a server benchmarked before."""
 
     def ask(number: int) -> timing.Stages:
-        phrase = f"{workload.prompt} {secrets.token_hex(4)}"
+        phrase = workload.phrase(secrets.token_hex(4))
         return client.segment(workload.file(0), phrase, **CACHED).timings
 
-    return timing.latency(ask, count)
+    result = timing.latency(ask, count)
+    cached = not result["stages_ms"].get("vision")
+    if not cached:
+        log.warning("The server did not cache the image, so there is no figure for a seen image.")
+    return result | {"cached": cached}
 
 
 def image_size(
@@ -67,4 +75,4 @@ def image_size(
 def fill_caches(client: Client, workload: Workload) -> None:
     """So that memory is measured as it stands after long use."""
     for extra in range(16):
-        client.segment(workload.at_size(320 + extra, 240), f"{workload.prompt} {extra}", **CACHED)
+        client.segment(workload.at_size(320 + extra, 240), workload.phrase(extra), **CACHED)

@@ -5,7 +5,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from sam3_triton.bench import machine, scenarios
 from sam3_triton.bench.workload import Workload
@@ -13,6 +13,9 @@ from sam3_triton.client import Client
 from sam3_triton.deployment import ModelOptions
 from sam3_triton.errors import InvalidInput, require_extra
 from sam3_triton.server.launch import temporary_server
+
+if TYPE_CHECKING:
+    from sam3_triton.network.checkpoint import Checkpoint
 
 log = logging.getLogger(__name__)
 
@@ -49,12 +52,13 @@ class Plan:
 
 
 def run(plan: Plan) -> Result:
+    weights = _baseline_weights(plan)  # first, so that a wrong name costs no measurements
     result: Result = {"machine": machine.describe(), "images": plan.workload.name}
     if plan.url:
         result |= _measure(plan, plan.url)
     elif plan.model:
         result |= _measure_own_servers(plan, plan.model)
-    result["baselines"] = _measure_baselines(plan, result["server"])
+    result["baselines"] = _measure_baselines(plan, weights, result["server"]) if weights else {}
     return {"format_version": FORMAT_VERSION} | _headlines(result) | result
 
 
@@ -104,11 +108,10 @@ def _measure_own_servers(plan: Plan, model: ModelOptions) -> Result:
         with _server(plan, replace(ungated, max_batch=1)) as (url, result["max_batch_1"]):
             _measure(replace(plan, requests=min(plan.requests, 20), seconds=1), url)
     if plan.fast_modes:
-        size = result["server"]["size"] * 2 // 3
-        modes = {f"--size {size}": replace(ungated, size=size)}
+        smaller = _measure_mode(plan, replace(ungated, size=result["server"]["size"] * 2 // 3))
+        modes = result["fast_modes"] = {f"--size {smaller['size']}": smaller}
         if result["server"]["device"] == "cuda":
-            modes["--precision fp8"] = replace(ungated, precision="fp8")
-        result["fast_modes"] = {name: _measure_mode(plan, mode) for name, mode in modes.items()}
+            modes["--precision fp8"] = _measure_mode(plan, replace(ungated, precision="fp8"))
     return result
 
 
@@ -116,32 +119,45 @@ def _measure_mode(plan: Plan, model: ModelOptions) -> Result:
     workload = plan.workload
     with _server(plan, model) as (url, _), Client(url) as client:
         return {
+            "size": client.info().size,
             "one_client": scenarios.one_client(client, workload, plan.fewer),
             "many_clients": scenarios.many_clients(url, workload, plan.clients, plan.seconds / 3),
         }
 
 
-def _measure_baselines(plan: Plan, server: Result) -> Result:
+def _baseline_weights(plan: Plan) -> "Checkpoint | None":
     if not plan.baselines or plan.model is None:
-        return {}
+        return None
+    from sam3_triton.network.checkpoint import Checkpoint
+
+    return Checkpoint.open(plan.model.checkpoint)
+
+
+def _measure_baselines(plan: Plan, weights: "Checkpoint", server: Result) -> Result:
     import torch
 
     from sam3_triton.bench import baselines
-    from sam3_triton.network.checkpoint import Checkpoint
 
-    folder = Checkpoint.open(plan.model.checkpoint).folder
+    same = weights.spec.fingerprint == server["fingerprint"]
+    if not same:
+        log.warning(
+            "The baselines' weights (%s) are not the server's (%s). The ratios hold only if the "
+            "architecture is the same.",
+            weights.name,
+            server["checkpoint"],
+        )
     device = "cuda" if server["device"] == "cuda" and torch.cuda.is_available() else "cpu"
     result = {}
     for kind in plan.baselines:
         log.info("Timing transformers: %s.", kind)
         try:
             timed = baselines.measure(
-                kind, folder, server["size"], device, plan.workload, plan.fewer
+                kind, weights.folder, server["size"], device, plan.workload, plan.fewer
             )
         except RuntimeError as error:  # no compiler, or no memory left beside a server
             log.warning("The %s baseline failed, and is left out: %s", kind, error)
             continue
-        result[kind] = timed | {"device": device}
+        result[kind] = timed | {"device": device, "checkpoint": weights.name, "same_weights": same}
     return result
 
 
@@ -170,7 +186,7 @@ def _headlines(result: Result) -> Result:
         "p99_over_median": ratio(get("one_client", "p99_ms"), median),
         "images_per_second": get("many_clients", "images_per_second"),
         "further_prompt_ms": gap("many_prompts", "one_client", scenarios.MANY_PROMPTS - 1),
-        "seen_image_ms": get("seen_image", "median_ms"),
+        "seen_image_ms": get("seen_image", "cached") and get("seen_image", "median_ms"),
         "extra_for_4k_ms": gap("jpeg_4k", "jpeg_1080p"),
         "gpu_memory_gb": get("max_batch_1", "gpu_memory_gb"),
         "gpu_memory_default_gb": get("first_start", "gpu_memory_gb"),

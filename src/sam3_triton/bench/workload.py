@@ -10,12 +10,14 @@ from PIL import Image
 from sam3_triton import demo, images
 from sam3_triton.errors import InvalidInput
 from sam3_triton.request import Options
+from sam3_triton.workflows.label.files import find_images
 
 MASKS = 10
 # The best masks whatever their score, so that random weights do the same work as real ones.
 UNCACHED: Options = {"conf": 0.0, "max_detections": MASKS, "use_cache": False}
 CACHED: Options = {"conf": 0.0, "max_detections": MASKS}
 _MOST_FILES = 64
+_STEM_BYTES = 16  # a token is at least a byte, so this leaves room for a tag
 
 
 @dataclass(frozen=True)
@@ -32,9 +34,8 @@ class Workload:
             images.load(path)
             return cls(path.name, [path.read_bytes()], prompt)
         known = Image.registered_extensions()
-        found = [
-            f for f in sorted(path.rglob("*")) if known.get(f.suffix.lower()) in images.FORMATS
-        ]
+        named = (path / name for name in find_images(path)[0])
+        found = [file for file in named if known.get(file.suffix.lower()) in images.FORMATS]
         if not (found := found[:_MOST_FILES]):
             raise InvalidInput(f"there are no images in {path}")
         for file in found:
@@ -43,6 +44,14 @@ class Workload:
 
     def file(self, index: int) -> bytes:
         return self.files[index % len(self.files)]
+
+    def whole_passes(self, count: int) -> int:
+        """At least `count`, with every file as often as the others, so that medians compare."""
+        return -(-count // len(self.files)) * len(self.files)
+
+    def phrase(self, tag: object) -> str:
+        """Another phrase, within the token limit however long the prompt is."""
+        return f"{self.prompt.encode()[:_STEM_BYTES].decode(errors='ignore')} {tag}"
 
     def at_size(self, width: int, height: int) -> bytes:
         """The first image as a JPEG of this size, compressed as the original is."""

@@ -1,6 +1,7 @@
 """`sam3 bench`."""
 
 import json
+import logging
 from pathlib import Path
 from typing import Annotated
 
@@ -10,6 +11,8 @@ from sam3_triton.cli import options
 from sam3_triton.contract import MAX_IMAGES
 from sam3_triton.deployment import DEFAULT_CHECKPOINT, ModelOptions
 from sam3_triton.errors import InvalidInput
+
+log = logging.getLogger(__name__)
 
 
 def bench(
@@ -32,8 +35,9 @@ def bench(
     device: options.Device = "auto",
     max_batch: options.MaxBatch = MAX_IMAGES,
     baselines: Annotated[
-        str, Option(help="Any of bf16, fp32 and compiled (which takes minutes), or none.")
-    ] = "bf16,fp32,compiled",
+        str | None,
+        Option(help="Any of bf16, fp32 and compiled (which takes minutes), or none. Default: all."),
+    ] = None,
     requests: Annotated[int, Option(min=1, help="For one client; a tenth for each median.")] = 300,
     clients: Annotated[int, Option(min=1, max=256, help="For throughput.")] = 8,
     seconds: Annotated[float, Option(min=0.1, max=3600, help="For throughput.")] = 10,
@@ -53,7 +57,10 @@ def bench(
     if url and (split or fast_modes or model != ModelOptions(model.checkpoint)):
         raise InvalidInput("a server given by --url keeps the settings that it was started with")
     weights = model if checkpoint or not url else None
-    kinds = [kind.strip() for kind in baselines.split(",") if kind.strip() not in ("", "none")]
+    named = suite.BASELINES if baselines is None else baselines.split(",")
+    kinds = [kind.strip() for kind in named if kind.strip() not in ("", "none")]
+    if baselines and kinds and not weights:
+        log.warning("No baseline is timed: with --url, --baselines needs --checkpoint.")
     plan = suite.Plan(
         workload=Workload.of(image, prompt),
         model=weights,
