@@ -1,5 +1,7 @@
 """The pipeline's own logic, in this process: on the CPU, and on the tuned GPU path."""
 
+import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -53,6 +55,52 @@ class Watched:
 
 def watched(model, *change, **options):
     return Pipeline(Watched(model.runner, *change), model.deployment, **options)
+
+
+def queueing(model, *change):
+    """A pipeline that treats its runner as it does the tuned one."""
+    runner = Watched(model.runner, *change)
+    runner.only_queues = True
+    return Pipeline(runner, model.deployment)
+
+
+def test_threads_take_turns_to_queue_work(pipeline):
+    inside, crowds = set(), []
+
+    def linger(stage, outputs):
+        inside.add(threading.get_ident())
+        time.sleep(0.03)
+        crowds.append(len(inside))
+        inside.remove(threading.get_ident())
+        return outputs
+
+    model = queueing(pipeline, linger)
+    model.segment(SCENE, "circle")
+    with ThreadPoolExecutor(4) as pool:
+        found = list(pool.map(lambda shape: model.segment(SCENE, shape), SHAPES * 2))
+    assert len(found[0]) == 3
+    assert set(crowds) == {1}
+
+
+def test_a_slow_file_holds_up_no_other_request(pipeline, monkeypatch):
+    model, decode = queueing(pipeline), images.decode
+    model.segment(SCENE, "circle")
+    decoding_began, may_end = threading.Event(), threading.Event()
+
+    def slowly(*arguments):
+        decoding_began.set()
+        may_end.wait()
+        return decode(*arguments)
+
+    monkeypatch.setattr(images, "decode", slowly)
+    with ThreadPoolExecutor(2) as pool:
+        try:
+            slow = pool.submit(model.segment, SCENE, "circle", use_cache=False)
+            assert decoding_began.wait(30)
+            assert len(pool.submit(model.segment, SCENE, "circle").result(30)) == 3
+        finally:
+            may_end.set()
+        assert len(slow.result()) == 3
 
 
 def test_the_reference_cases_from_many_threads(model):

@@ -2,7 +2,9 @@
 
 import copy
 import io
+import threading
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import Unpack
@@ -47,7 +49,10 @@ class Pipeline:
         self.runner, self.deployment, self.limits = runner, deployment, limits
         self._split, self._spec = split, deployment.spec
         self._phrases = Phrases(runner, Tokenizer(deployment.tokenizer, self._spec.text_length))
-        self._decoding = Decoding(runner, self._spec)
+        # Each call into PyTorch gives up the GIL, so threads that queue GPU work side by side
+        # spend their time waking each other. They take turns, but never while they wait.
+        self._turn = threading.Lock() if only_queues(runner) else nullcontext()
+        self._decoding = Decoding(runner, self._spec, self._turn)
         self._images: Cache[ImageFeatures] = Cache(image_cache_mb)
         self._lanes = Lanes(runner.device)
 
@@ -132,7 +137,8 @@ class Pipeline:
         unseen = [job for job in jobs if not job.pyramid and not job.outcome]
         encode_text = partial(_attempt, self._phrases.encode, *wordy)
         threaded = bool(wordy and unseen) and not only_queues(self.runner)
-        with lane.meanwhile(encode_text, threaded):
+        turn = self._turn if all(job.jpeg for job in unseen) else nullcontext()  # Pillow is slow
+        with turn, lane.meanwhile(encode_text, threaded):
             self._read_and_see(unseen)
         # Asked only now, so that the GPU never waits for the host's verdict on a sound file.
         doubted = [job for job in unseen if job.image and job.image.unsound]

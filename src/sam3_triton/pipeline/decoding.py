@@ -1,6 +1,7 @@
 """From an image's features and its prompts' tokens to detections."""
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -33,8 +34,11 @@ class _Object(NamedTuple):
 
 
 class Decoding:
-    def __init__(self, runner: Runner, spec: ModelSpec) -> None:
-        self._runner, self._spec = runner, spec
+    def __init__(
+        self, runner: Runner, spec: ModelSpec, turn: AbstractContextManager[object] | None = None
+    ) -> None:
+        """`turn` is held while work is queued for the GPU."""
+        self._runner, self._spec, self._turn = runner, spec, turn or nullcontext()
         # The decoder paints masks before their scores are known here. Too few cost a second
         # pass, so the number follows what recent requests needed.
         self._usual_masks = _FEWEST_MASKS
@@ -77,21 +81,22 @@ class Decoding:
         """Also adds what belongs to whole prompts to `found`."""
         request, (width, height) = job.request, job.size
         prompts = [job.prompts[index] for index in chunk]
-        with job.watch("geometry"):
-            geometry = prompting.encode_geometry(
-                self._runner, prompts, job.pyramid, job.size, job.geometry
-            )
-        text = [job.text[job.phrases[index]] for index in chunk]
-        inputs = job.pyramid | prompting.join(text, geometry)
-        masks = request.masks or _compares_masks(job)
-        painted = min(_most(job) or self._usual_masks, self._spec.queries) if masks else 1
-        wanted = [*_SCORING, *["pred_masks"] * masks, *["semantic_seg"] * request.semantic]
-        out = self._decode(job, inputs, painted, wanted)
-        reading, early = _Reading(out, wanted), None
-        if masks and mask_rle.has_kernel(out["pred_masks"], height, width):
-            with job.watch("masks"):
-                thresholds = request.thresholds[chunk[0] : chunk[-1] + 1]
-                early = EarlyMasks(out, thresholds, _most(job), job.size, self._usual_bytes)
+        with self._turn:
+            with job.watch("geometry"):
+                geometry = prompting.encode_geometry(
+                    self._runner, prompts, job.pyramid, job.size, job.geometry
+                )
+            text = [job.text[job.phrases[index]] for index in chunk]
+            inputs = job.pyramid | prompting.join(text, geometry)
+            masks = request.masks or _compares_masks(job)
+            painted = min(_most(job) or self._usual_masks, self._spec.queries) if masks else 1
+            wanted = [*_SCORING, *["pred_masks"] * masks, *["semantic_seg"] * request.semantic]
+            out = self._decode(job, inputs, painted, wanted)
+            reading, early = _Reading(out, wanted), None
+            if masks and mask_rle.has_kernel(out["pred_masks"], height, width):
+                with job.watch("masks"):
+                    thresholds = request.thresholds[chunk[0] : chunk[-1] + 1]
+                    early = EarlyMasks(out, thresholds, _most(job), job.size, self._usual_bytes)
         scores, boxes = reading.result(width, height)
         rows, ranks = self._choose(job, chunk, scores, boxes, earlier)
 
