@@ -91,10 +91,11 @@ def test_cuda_shared_memory_names_its_flag(whole):
         client.segment(scene_on_gpu(), "circle")
 
 
-def test_out_of_memory_fails_one_request(whole):
+def test_out_of_memory_fails_one_request():
     large = io.BytesIO()
     Image.new("RGB", (10000, 10000)).save(large, "PNG", compress_level=1)  # 300 MB of pixels
-    with Client(whole.grpc, retries=0) as client:
+    # A fresh server: one that has been busy may hold enough spare memory to answer.
+    with serve(*FLAGS) as server, Client(server.grpc, retries=0) as client:
         hog = torch.empty(torch.cuda.mem_get_info()[0] - 2**27, dtype=torch.uint8, device="cuda")
         try:
             with pytest.raises(ServerError, match="ran out of memory"):
@@ -103,4 +104,4 @@ def test_out_of_memory_fails_one_request(whole):
             del hog
             torch.cuda.empty_cache()
         assert len(client.segment(SCENE, "circle"))
-    assert metric(whole, "sam3_restarts") == 0
+        assert metric(server, "sam3_restarts") == 0
