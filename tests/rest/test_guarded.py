@@ -4,8 +4,6 @@ import re
 import resource
 import subprocess
 import sys
-import time
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import psutil
@@ -13,7 +11,7 @@ import pytest
 from PIL import Image
 from support.pictures import black_png, saved
 from support.scenes import SCENE
-from support.servers import metric, serve, wait_for
+from support.servers import holdable, metric, occupied, wait_for
 
 from sam3_triton import Client, DeadlineExceeded, InvalidInput
 
@@ -32,7 +30,7 @@ HEADROOM = 350_000_000  # less than a 20,000 x 20,000 picture needs at one byte 
 
 @pytest.fixture(scope="module")
 def guarded():
-    with serve("--checkpoint=demo", "--device=cpu", env={"SAM3_API_KEY": KEY}) as server:
+    with holdable("--checkpoint=demo", "--device=cpu", env={"SAM3_API_KEY": KEY}) as server:
         yield server
         assert KEY not in server.log() and "Traceback" not in server.log()
         assert server.log().count("Loading pipeline") == 1  # nothing made it restart
@@ -110,23 +108,14 @@ def test_a_request_that_times_out_in_the_queue_is_not_run(guarded, signed, route
     def count(outcome):
         return metric(guarded, "sam3_requests", outcome=outcome)
 
-    def arrived():
-        return metric(guarded, "sam3_http_in_flight")
-
-    slow = {"prompt": ",".join(map(str, range(256))), "masks": False}  # takes seconds
     expired = count("expired")
-    with ThreadPoolExecutor() as pool, Client(guarded.http, api_key=KEY) as client:
-        busy = []
-        for _ in range(3):  # one by one, so that they are not one batch and every worker is taken
-            busy.append(pool.submit(signed.segment, **slow))
-            wait_for(lambda: arrived() == len(busy) or busy[0].done())
-            time.sleep(0.05)
+    with occupied(guarded, api_key=KEY), Client(guarded.http, api_key=KEY) as client:
         if route == "/v1":
             assert signed.segment(prompt="ring", timeout=0.3).status_code == 504
         else:
             with pytest.raises(DeadlineExceeded):
                 client.segment(SCENE, "ring", timeout=0.3)
-        assert all(future.result().is_success for future in busy)
+        wait_for(lambda: metric(guarded, "sam3_http_in_flight") == 0)  # it has seen them leave
     wait_for(lambda: count("expired") == expired + 1, timeout=10)
 
 

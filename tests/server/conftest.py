@@ -1,7 +1,7 @@
 import subprocess
 
 import pytest
-from support.servers import serve
+from support.servers import holdable, serve
 
 
 @pytest.fixture(scope="session")
@@ -13,6 +13,12 @@ def certificate(tmp_path_factory):
     extra = ["-addext", "subjectAltName=IP:127.0.0.1", "-out", cert, "-keyout", key]
     subprocess.run([*command.split(), *extra], check=True, capture_output=True)
     return cert, key
+
+
+@pytest.fixture(scope="package")
+def holdable_server():
+    with holdable("--checkpoint=demo", "--device=cpu") as running:
+        yield running
 
 
 @pytest.fixture(scope="package")

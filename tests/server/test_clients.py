@@ -102,7 +102,9 @@ def test_request_over_4_mb(url, pipeline):
     assert_same(found, pipeline.segment(pixels, "circle"))
 
 
-def test_a_request_whose_deadline_passes_in_the_queue_is_not_run(server):
+def test_a_request_whose_deadline_passes_in_the_queue_is_not_run(holdable_server):
+    server = holdable_server
+
     async def ask(url):
         async with AsyncClient(url) as client:
             await client.segment(SCENE, "ring", timeout=0.15)
@@ -117,6 +119,7 @@ def test_a_request_whose_deadline_passes_in_the_queue_is_not_run(server):
                     client.segment(SCENE, "ring", timeout=0.15)
                 with pytest.raises(DeadlineExceeded):
                     asyncio.run(ask(client.url))
+            wait_for(lambda: metric(server, "sam3_http_in_flight") == 0)  # it has seen them leave
         assert len(grpc.segment(SCENE, "circle"))
     wait_for(lambda: metric(server, "sam3_requests", outcome="expired") > expired)
     wait_for(lambda: metric(server, "sam3_requests", outcome="ok") == answered + 3, timeout=5)

@@ -11,9 +11,9 @@ from support.scenes import SCENE
 from support.servers import (
     admin_key_file,
     assert_gone,
+    holdable,
     metric,
     occupied,
-    serve,
     traces,
     triton_process,
     wait_for,
@@ -32,7 +32,7 @@ LIMITS = "--max-bytes=100000 --max-pixels=1000000 --max-prompts=100 --max-boxes=
 def guarded(certificate):
     tls = ["--tls-cert", certificate[0], "--tls-key", certificate[1]]
     flags = ["--checkpoint=demo", "--device=cpu", *LIMITS.split(), *tls]
-    with serve(*flags, env={"SAM3_API_KEY": f"{KEY}\n"}) as server:
+    with holdable(*flags, env={"SAM3_API_KEY": f"{KEY}\n"}) as server:
         yield server
 
 

@@ -10,9 +10,9 @@ from support import scenes
 from support.scenes import SCENE
 from support.servers import (
     assert_gone,
+    holdable,
     metric,
     occupied,
-    serve,
     stub_process,
     traces,
     triton_process,
@@ -24,7 +24,7 @@ from sam3_triton import Client, ServerUnavailable
 
 @pytest.fixture(scope="module")
 def fragile():
-    with serve("--checkpoint=demo", "--device=cpu") as server:
+    with holdable("--checkpoint=demo", "--device=cpu") as server:
         yield server
 
 
@@ -120,5 +120,5 @@ def test_sigterm_drains(fragile):
 
 
 def test_sigterm_drains_a_split_server():
-    with serve("--checkpoint=demo", "--device=cpu", "--split") as server:
+    with holdable("--checkpoint=demo", "--device=cpu", "--split") as server:
         assert_drains(server)

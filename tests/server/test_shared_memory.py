@@ -49,7 +49,8 @@ def test_concurrent_calls_keep_their_own_images(server):
     wait_for(lambda: not regions(server), timeout=10)
 
 
-def test_leaving_while_the_request_is_queued_does_no_harm(server):
+def test_leaving_while_the_request_is_queued_does_no_harm(holdable_server):
+    server = holdable_server
     restarts = metric(server, "sam3_restarts")
     with occupied(server), Client(server.grpc, shared_memory=True) as client:
         with pytest.raises(DeadlineExceeded):

@@ -1,10 +1,11 @@
 """Real servers for tests."""
 
-import json
+import os
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import httpx
 import psutil
@@ -12,7 +13,6 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from sam3_triton import Client, keys
 from sam3_triton.server.launch import launched
-from sam3_triton.server.pulse import read_pulses
 from support import scenes
 
 
@@ -21,6 +21,18 @@ def serve(*flags, env=None):
     """`sam3 serve` on free ports, once it is ready: a `launch.RunningServer`."""
     with launched([str(flag) for flag in flags], env) as server:
         server.wait_until_ready(timeout=540)
+        yield server
+
+
+@contextmanager
+def holdable(*flags, env=None):
+    """`serve`, for a server that can be `occupied`."""
+    hooks = str(Path(__file__).with_name("holding"))
+    path = os.pathsep.join(filter(None, [hooks, os.environ.get("PYTHONPATH")]))
+    with (
+        TemporaryDirectory() as held,
+        serve(*flags, env={"PYTHONPATH": path, "HELD_REQUESTS": held, **(env or {})}) as server,
+    ):
         yield server
 
 
@@ -77,24 +89,23 @@ def admin_key_file(server):
     return keys.admin_key_file(int(server.grpc.rpartition(":")[2]))
 
 
-def in_flight(server):
-    """Requests that have left Triton's queue and have no answer yet."""
-    folder = json.loads(triton_process(server).environ()["SAM3_SUPERVISION"])["pulses"]
-    return sum(pulse.in_flight for pulse in read_pulses(Path(folder)).values())
-
-
 @contextmanager
 def occupied(server, **client_options):
-    """Both workers have a long request, so others queue for a few seconds.
+    """Both workers of a `holdable` server have a request until the block ends, so others queue.
 
     Stopping the stub would not do: after a second Triton gives it up, and may crash.
     """
+    held = Path(triton_process(server).environ()["HELD_REQUESTS"])
     with Client(server.grpc, retries=0, **client_options) as client, ThreadPoolExecutor(2) as pool:
         calls = []
-        for count in (1, 2):
-            calls.append(pool.submit(client.segment, scenes.SCENE, ["circle"] * 100, masks=False))
-            wait_for(lambda count=count: in_flight(server) >= count)
-        yield
+        try:
+            for _ in range(2):  # one by one, so that they are not one batch
+                calls.append(pool.submit(client.segment, scenes.SCENE, ["hold", "circle"]))
+                wait_for(lambda: len(list(held.iterdir())) == len(calls))
+            yield
+        finally:
+            for file in held.iterdir():
+                file.unlink()
         assert all(len(call.result()) for call in calls)
 
 
