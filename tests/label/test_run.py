@@ -24,6 +24,7 @@ from sam3_triton import (
     rle,
 )
 from sam3_triton.workflows.label import label_folder, labeller, review
+from sam3_triton.workflows.label.formats import WRITERS
 
 
 def annotations(out):
@@ -137,6 +138,15 @@ def test_corrections_that_cannot_stay_are_moved_aside(model, folder, out, change
     (out / "data.yaml").write_text("mine again")
     label_folder(model, folder, SHAPES, out, **given)
     assert [(out / f"edited-{n}/data.yaml").read_text() for n in (1, 2)] == ["mine", "mine again"]
+
+
+@pytest.mark.parametrize("format", WRITERS)
+def test_a_run_does_not_take_its_own_files_for_corrections(model, folder, out, format):
+    given = {"format": format, "overlays": True, "copy_images": True}
+    label_folder(model, folder, SHAPES, out, **given)
+    label_folder(model, folder, SHAPES, out, **given, restart=True)
+    assert list(out.glob("overlays/*"))
+    assert not list(out.glob("edited-*"))
 
 
 def test_a_torn_answer_is_asked_for_again(model, folder, out):

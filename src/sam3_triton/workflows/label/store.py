@@ -5,6 +5,7 @@ a power cut left incomplete is asked for again. Output files have a checksum too
 which the user has corrected is never lost.
 """
 
+import io
 import itertools
 import json
 import logging
@@ -20,6 +21,7 @@ from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
 from sam3_triton.errors import InvalidInput, Sam3Error
+from sam3_triton.workflows.label.checksums import Summing, file_checksum
 
 log = logging.getLogger(__name__)
 
@@ -132,9 +134,9 @@ class Store:
         target, partial = self.output / path, self.scratch / uuid.uuid4().hex
         if os.path.lexists(target) and not self.owns(path):
             raise in_the_way(target)
-        with partial.open("wb") as file:
+        with io.FileIO(partial, "w") as raw, io.BufferedWriter(summing := Summing(raw)) as file:
             yield file
-        old, new = self._rescue(path), _checksum(partial)
+        old, new = self._rescue(path), summing.checksum
         claim = "REPLACE INTO outputs VALUES (?, ?, ?, ?, ?)"
         # A kill may leave either file in place.
         self._ask(claim, os.fsencode(path), owner, None, self._run, f"{old} {new}")
@@ -171,7 +173,7 @@ class Store:
         file = self.output / path
         if not file.is_file():
             return ""
-        checksum = _checksum(file)
+        checksum = file_checksum(file)
         written = self._ask("SELECT checksums FROM outputs WHERE path = ?", os.fsencode(path))
         if any(checksum in checksums.split() for (checksums,) in written):
             return checksum
@@ -216,14 +218,6 @@ def in_the_way(path: Path) -> InvalidInput:
     return InvalidInput(
         f"{path} exists, and no labelling run made it; move it, or choose another output folder"
     )
-
-
-def _checksum(path: Path) -> str:
-    checksum = 0
-    with path.open("rb") as file:
-        while block := file.read(1 << 16):
-            checksum = zlib.crc32(block, checksum)
-    return f"{checksum:08x}"
 
 
 def _differences(before: dict[str, Any], now: dict[str, Any]) -> list[str]:
