@@ -9,8 +9,7 @@ from pathlib import Path
 
 from sam3_triton.convert.pbtxt import onnx_config, to_text
 from sam3_triton.errors import Sam3Error
-from sam3_triton.outputs import check_output
-from sam3_triton.stored.files import write_text
+from sam3_triton.outputs import check_output, write_text
 
 
 def main() -> None:

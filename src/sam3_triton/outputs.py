@@ -58,6 +58,11 @@ def replacing(path: Path) -> Iterator[Path]:
         partial.unlink(missing_ok=True)
 
 
+def write_text(path: Path, text: str) -> None:
+    with replacing(path) as partial:
+        partial.write_text(text, encoding="utf-8")
+
+
 def save_picture(picture: Image.Image, path: Path) -> None:
     suffix = path.suffix.lower()
     if max(picture.size) > _LONGEST_SIDES.get(suffix, max(picture.size)):

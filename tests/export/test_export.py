@@ -103,7 +103,7 @@ def test_export_fills_a_folder_and_mends_only_what_is_stale(sam3, tmp_path):
 
     whole = (folder / "decoder.onnx").read_bytes()
     (folder / "decoder.onnx").write_bytes(whole[:1000])
-    (folder / "decoder.onnx.0123abcd.partial").write_bytes(whole[:10])
+    (folder / ".partial-0123abcd.onnx").write_bytes(whole[:10])
     said = sam3(*command).err
     assert said.count("is current") == 3 and "decoder.onnx was cut short or changed" in said
     assert (folder / "decoder.onnx").read_bytes() == whole

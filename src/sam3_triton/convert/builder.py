@@ -12,7 +12,7 @@ from rich.progress import Progress, TaskID
 
 from sam3_triton.convert.bundle import Graph
 from sam3_triton.errors import CheckpointError, SetupError
-from sam3_triton.stored.files import replacing
+from sam3_triton.outputs import replacing
 from sam3_triton.stored.toolkit import load_bindings
 
 if TYPE_CHECKING:

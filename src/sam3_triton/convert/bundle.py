@@ -110,7 +110,7 @@ def writing(*folders: Path) -> Iterator[None]:
         log.info("Waiting for another process to finish with %s.", first)
         held = lock.acquire()
     with held, writing(*rest):
-        for pattern in ("*.onnx*", "*/1/model.plan"):
-            for leftover in first.glob(f"{pattern}.????????.partial"):
+        for pattern in (".partial-*.onnx", ".partial-*.data", "*/1/.partial-*.plan"):
+            for leftover in first.glob(pattern):
                 leftover.unlink()
         yield

@@ -11,6 +11,7 @@ from sam3_triton.contract import DECODER, STAGES, TEXT, VISION, ModelSpec, Stage
 from sam3_triton.convert.bundle import Bundle, Graph
 from sam3_triton.convert.child import run_in_child
 from sam3_triton.errors import CheckpointError
+from sam3_triton.outputs import write_text
 from sam3_triton.stored import files
 from sam3_triton.stored.manifest import BUILD, EXPORT, TOKENIZER, WHOLE, Entry, Manifest, Recipe
 from sam3_triton.stored.onnx_header import read_header
@@ -157,7 +158,7 @@ def write_query_count(path: Path, tensors: StageSpec, spec: ModelSpec, memo: Pat
     except Exception as error:  # a graph may well suit TensorRT and not the CPU
         count = ModelSpec().queries
         log.warning("Taking %s to have %d queries: a trial run failed (%s).", path, count, error)
-    files.write_text(memo, str(count))
+    write_text(memo, str(count))
 
 
 def _read_graph(folder: Path, stage: str, spec: ModelSpec, published: bool) -> Graph:

@@ -17,6 +17,7 @@ from sam3_triton.convert.exports import ensure_exports
 from sam3_triton.convert.gpu import first_gpu
 from sam3_triton.convert.pbtxt import plan_config, to_text
 from sam3_triton.errors import InvalidInput, SetupError, require_extra
+from sam3_triton.outputs import replacing, write_text
 from sam3_triton.stored import files
 from sam3_triton.stored.manifest import BUILD, Recipe
 from sam3_triton.stored.tensors import profiles
@@ -119,7 +120,7 @@ def build_to(folder: Path, onnx: Bundle, target: Target) -> Bundle:
             plans.copy(cached.graphs[name], graph)
         for name, graph in plans.graphs.items():
             config = plan_config(graph.tensors, axis_ranges(plans.spec, target.max_batch))
-            files.write_text(folder / name / "config.pbtxt", to_text(config))
+            write_text(folder / name / "config.pbtxt", to_text(config))
         plans.add_tokenizer(folder)
     return plans
 
@@ -136,7 +137,7 @@ def write_plans(onnx: Bundle, plans: Bundle, target: Target) -> None:
             "Building %s in %s with %s%s.", name, plan.recipe.precision, target.toolkit, because
         )
         start = time.monotonic()
-        with _without_defaults(onnx.graphs[name]) as source, files.replacing(plan.path) as partial:
+        with _without_defaults(onnx.graphs[name]) as source, replacing(plan.path) as partial:
             build(source, partial, plan, target)
         notes = replace(
             plans.describe(plan),

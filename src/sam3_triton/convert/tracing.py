@@ -16,8 +16,8 @@ from sam3_triton.contract import DECODER, GEOMETRY, PADDING_LABEL, TEXT, VISION,
 from sam3_triton.convert.bundle import Graph
 from sam3_triton.network.checkpoint import Checkpoint
 from sam3_triton.network.stages import load_stages
+from sam3_triton.outputs import replacing
 from sam3_triton.pipeline.tokenizer import Tokenizer
-from sam3_triton.stored.files import replacing
 from sam3_triton.stored.manifest import WHOLE
 from sam3_triton.stored.tensors import shape_of
 

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from sam3_triton.cache import cache_dir
 from sam3_triton.errors import SetupError
+from sam3_triton.outputs import replacing
 from sam3_triton.stored import files
 
 _HOPPER = 90
@@ -31,7 +32,7 @@ class Program:
         source = self.path.read_bytes()
         kept = cache_dir("kernels", files.short_hash(source, options, nvrtc.nvrtcVersion()[1:]))
         if not kept.exists():
-            with files.replacing(kept) as partial:
+            with replacing(kept) as partial:
                 partial.write_bytes(_compile(source, self.path.name, options))
         return kept.read_bytes()
 

@@ -1,30 +1,11 @@
-"""Writing files whole or not at all, and telling whether they have changed."""
+"""Telling whether files have changed."""
 
 import hashlib
 import shutil
-import uuid
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 
 from sam3_triton.cache import cache_dir
-
-
-@contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """Yields a path to write to, which takes the place of `path` if nothing goes wrong."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f"{path.name}.{uuid.uuid4().hex[:8]}.partial")
-    try:
-        yield partial
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
-
-
-def write_text(path: Path, text: str) -> None:
-    with replacing(path) as partial:
-        partial.write_text(text, encoding="utf-8")
+from sam3_triton.outputs import replacing, write_text
 
 
 def copy(source: Path, target: Path) -> None:

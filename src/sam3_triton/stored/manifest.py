@@ -7,6 +7,7 @@ from typing import Any
 
 from sam3_triton.contract import ModelSpec, Precision, StageSpec, TensorSpec
 from sam3_triton.errors import CheckpointError
+from sam3_triton.outputs import write_text
 from sam3_triton.stored import files
 
 FORMAT = 1
@@ -79,7 +80,7 @@ class Manifest:
 
     def write(self, path: Path) -> None:
         text = json.dumps({"format": FORMAT} | asdict(self), indent=1, ensure_ascii=False)
-        files.write_text(path, text + "\n")
+        write_text(path, text + "\n")
 
     @classmethod
     def read(cls, path: Path) -> "Manifest":

@@ -10,6 +10,7 @@ from typing import Any
 from sam3_triton.cache import cache_dir
 from sam3_triton.contract import Precision
 from sam3_triton.errors import CheckpointError, require_extra
+from sam3_triton.outputs import write_text
 from sam3_triton.stored import files
 
 _PRECISIONS: dict[str, Precision] = {"float32": "fp32", "float16": "fp16", "bfloat16": "bf16"}
@@ -36,7 +37,7 @@ def read_header(path: Path) -> Header:
         raise CheckpointError(f"{path} is not a file")
     memo = cache_dir("headers", f"{files.digest(path)}-1.json")
     if not memo.exists():
-        files.write_text(memo, json.dumps(asdict(_parse(path))))
+        write_text(memo, json.dumps(asdict(_parse(path))))
     raw = json.loads(memo.read_bytes())
     for side in ("inputs", "outputs"):
         raw[side] = {name: Port(**port) for name, port in raw[side].items()}

@@ -16,7 +16,7 @@ from sam3_triton.convert.parity.process import reference_python
 from sam3_triton.convert.parity.report import Report
 from sam3_triton.deployment import Deployment
 from sam3_triton.gpus import find_driver
-from sam3_triton.stored.files import write_text
+from sam3_triton.outputs import write_text
 
 _SOURCES = (
     "contract.py",
