@@ -1,6 +1,5 @@
 """The entry point. Commands import heavy packages only when they run."""
 
-import logging
 import pkgutil
 import sys
 from collections.abc import Sequence
@@ -11,8 +10,8 @@ import typer
 
 from sam3_triton import images
 from sam3_triton.cache import cache_dir
-from sam3_triton.cli import commands
-from sam3_triton.errors import InvalidInput, Sam3Error
+from sam3_triton.cli import commands, terminal
+from sam3_triton.errors import CheckpointError, InvalidInput, Sam3Error, SetupError
 
 
 def build_app() -> typer.Typer:
@@ -32,16 +31,24 @@ def build_app() -> typer.Typer:
 
 def main(arguments: Sequence[str] | None = None) -> None:
     """Exits with 0 on success, 2 for bad input and 1 for any other failure."""
-    log = logging.getLogger("sam3_triton")
-    log.handlers[:] = [logging.StreamHandler()]  # standard error: standard output is for results
-    log.setLevel(logging.INFO)
-    log.propagate = False
+    terminal.set_up()
     images.lift_pillow_limit()
     try:
         build_app()(arguments, prog_name="sam3")
     except (Sam3Error, OSError) as error:
-        print(f"Error: {error}{_hint(error)}", file=sys.stderr)
+        given = sys.argv[1:] if arguments is None else arguments
+        print(f"Error: {_message(error, given)}", file=sys.stderr)
         sys.exit(2 if isinstance(error, InvalidInput) else 1)
+
+
+def _message(error: Exception, arguments: Sequence[str]) -> str:
+    text = f"{error}{_hint(error)}"
+    if not isinstance(error, SetupError | CheckpointError):
+        return terminal.escape(text)
+    # These give steps and logs on lines of their own. What they quote of the user is an argument.
+    for value in filter(str.strip, (argument.split("=", 1)[-1] for argument in arguments)):
+        text = text.replace(value, terminal.escape(value))
+    return terminal.escape_lines(text)
 
 
 def _hint(error: Exception) -> str:

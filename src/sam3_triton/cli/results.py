@@ -5,8 +5,8 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from sam3_triton import rle
+from sam3_triton.cli.terminal import escape
 from sam3_triton.detections import Detections
-from sam3_triton.lettering import printable
 
 
 def print_detections(found: Detections) -> None:
@@ -15,7 +15,7 @@ def print_detections(found: Detections) -> None:
         console.print(_table(found))
     objects = "1 object" if len(found) == 1 else f"{len(found) or 'No'} objects"
     print(f"{objects} in {found.width} x {found.height} pixels.")
-    for index, label in enumerate(map(printable, found.prompt_labels)):
+    for index, label in enumerate(map(escape, found.prompt_labels)):
         if index not in found.prompt_indexes:
             print(f'Nothing for "{label}": its best score is {found.best_scores[index]:.2f}.')
         if found.semantic_rles is not None:
@@ -33,5 +33,5 @@ def _table(found: Detections) -> Table:
         cells = [f"{found.scores[row]:.3f}", *(f"{value:.0f}" for value in found.boxes[row])]
         if found.rles is not None:
             cells.append(f"{rle.area(found.rles[row]):,}")
-        table.add_row(Text(printable(label)), *cells)
+        table.add_row(Text(escape(label)), *cells)
     return table

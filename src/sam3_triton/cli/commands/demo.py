@@ -5,6 +5,7 @@ from typing import Annotated
 from typer import Option
 
 from sam3_triton import draw, images, outputs
+from sam3_triton.cli.terminal import escape
 from sam3_triton.client import Client
 from sam3_triton.demo import SAMPLE
 from sam3_triton.deployment import ModelOptions
@@ -32,5 +33,5 @@ def demo(
         found = client.segment(SAMPLE, PHRASES)
     print_detections(found)
     outputs.save_picture(draw.draw(images.load(SAMPLE), found), output)
-    print(f"\nWrote {output}, and stopped the server.")
+    print(f"\nWrote {escape(output)}, and stopped the server.")
     print("For photographs, `sam3 serve` runs the real SAM 3.")
