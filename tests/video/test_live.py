@@ -10,8 +10,8 @@ from support.clips import read_clip, rtsp_camera
 from support.commands import DEMO, sam3
 
 from sam3_triton import Sam3Error
-from sam3_triton.workflows import video_source
 from sam3_triton.workflows.video import annotate, track
+from sam3_triton.workflows.video import source as video_source
 
 
 def test_a_slow_model_drops_frames_and_keeps_the_streams_timing(pipeline, tmp_path):

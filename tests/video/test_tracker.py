@@ -1,7 +1,7 @@
 import numpy as np
 
 from sam3_triton import Detections
-from sam3_triton.workflows.tracker import Tracker
+from sam3_triton.workflows.video.box_tracker import Tracker
 
 
 def at(*lefts, prompts=None):

@@ -53,8 +53,8 @@ def video(
     Ids come from a small tracker of boxes, not from SAM 3's own video tracker.
     """
     require_extra("video", "sam3 video", "av", "scipy")
-    from sam3_triton.workflows import video as workflow
-    from sam3_triton.workflows import video_source
+    from sam3_triton.workflows.video import run as workflow
+    from sam3_triton.workflows.video import source as video_source
 
     prompts = asking.read_prompts(phrases, None, exemplars)
     asked = Options(

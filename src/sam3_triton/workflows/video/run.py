@@ -1,4 +1,4 @@
-"""Objects in a video, frame by frame, with ids. Needs the `video` extra."""
+"""Asking about each frame in turn, and marking what was found."""
 
 import json
 import os
@@ -21,9 +21,9 @@ from sam3_triton.errors import InvalidInput, Sam3Error
 from sam3_triton.prompts import Prompts, as_prompts
 from sam3_triton.request import Options, Request, Segmenter
 from sam3_triton.workflows import tiles
-from sam3_triton.workflows.tracker import Tracker
-from sam3_triton.workflows.video_source import Frame, Source
-from sam3_triton.workflows.video_writer import SUFFIXES, VideoWriter
+from sam3_triton.workflows.video.box_tracker import Tracker
+from sam3_triton.workflows.video.source import Frame, Source
+from sam3_triton.workflows.video.writer import SUFFIXES, VideoWriter
 
 VERSION = 1  # of a line of JSON
 _MOST_WAITING = 128  # frames and audio packets held back behind a frame that is being analysed

@@ -12,7 +12,7 @@ from av.video.reformatter import ColorRange, Colorspace
 from PIL import Image
 
 from sam3_triton.errors import Sam3Error
-from sam3_triton.workflows.video_source import Frame, Source
+from sam3_triton.workflows.video.source import Frame, Source
 
 SUFFIXES = (".mp4", ".m4v", ".mov")
 _PLAYABLE_AUDIO = ("aac", "mp3", "ac3", "eac3", "alac")  # anything else is encoded as AAC
