@@ -7,6 +7,8 @@ from sam3_triton.contract import MAX_BOXES
 from sam3_triton.errors import InvalidInput
 from sam3_triton.prompts import Prompt
 
+LONGEST_SIDE = 65_535  # JPEG's own limit. Resizing and mask encoding grow with a side's length
+
 
 @dataclass(frozen=True)
 class Limits:
@@ -22,6 +24,17 @@ class Limits:
         if self.max_boxes > MAX_BOXES:
             raise InvalidInput(
                 f"max_boxes is {self.max_boxes}; the model takes at most {MAX_BOXES}"
+            )
+
+    def check_pixels(self, width: int, height: int) -> None:
+        if width * height > self.max_pixels:
+            raise InvalidInput(
+                f"the image has {width * height:,} pixels ({width} x {height}); "
+                f"the limit is {self.max_pixels:,}"
+            )
+        if max(width, height) > LONGEST_SIDE:
+            raise InvalidInput(
+                f"the image is {width} x {height}; the limit is {LONGEST_SIDE:,} pixels a side"
             )
 
     def check_prompts(self, prompts: Sequence[Prompt]) -> None:

@@ -8,7 +8,7 @@ import numpy as np
 from PIL import ExifTags, Image
 
 # What a camera stores so that each EXIF orientation shows the upright array.
-_STORED = {
+STORED = {
     1: lambda pixels: pixels,
     2: lambda pixels: pixels[:, ::-1],
     3: lambda pixels: pixels[::-1, ::-1],
@@ -34,11 +34,11 @@ def saved(image, kind, **options):
 def oriented(image, orientation, kind="JPEG", **options):
     exif = Image.Exif()
     exif[ExifTags.Base.Orientation] = orientation
-    stored = Image.fromarray(np.ascontiguousarray(_STORED[orientation](np.asarray(image))))
+    stored = Image.fromarray(np.ascontiguousarray(STORED[orientation](np.asarray(image))))
     return saved(stored, kind, exif=exif, **FAITHFUL.get(kind, {}) | options)
 
 
-def png(width, height, depth, colour_type, compressed_rows):
+def png(width, height, depth, colour_type, compressed_rows, **more_chunks):
     """Written by hand, for what Pillow cannot save or could not hold."""
 
     def chunk(name, content):
@@ -46,8 +46,8 @@ def png(width, height, depth, colour_type, compressed_rows):
         return struct.pack(">I", len(content)) + name + content + struct.pack(">I", checksum)
 
     header = struct.pack(">IIBBBBB", width, height, depth, colour_type, 0, 0, 0)
-    chunks = chunk(b"IHDR", header) + chunk(b"IDAT", compressed_rows) + chunk(b"IEND", b"")
-    return b"\x89PNG\r\n\x1a\n" + chunks
+    chunks = {"IHDR": header, **more_chunks, "IDAT": compressed_rows, "IEND": b""}
+    return b"\x89PNG\r\n\x1a\n" + b"".join(chunk(name.encode(), x) for name, x in chunks.items())
 
 
 def png_16_bit(image):

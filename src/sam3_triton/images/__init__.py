@@ -8,39 +8,31 @@ from dataclasses import dataclass
 from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import ExifTags, Image, UnidentifiedImageError
+from PIL import Image, ImageFile, UnidentifiedImageError
 
 from sam3_triton.errors import InvalidInput
-from sam3_triton.image_headers import declared_size
+from sam3_triton.images.headers import declared_size
+from sam3_triton.images.samples import Pixels, from_array, orientation, to_8_bits, upright_rgb
 from sam3_triton.limits import Limits
 
-Pixels = NDArray[np.uint8]  # [height, width, 3], RGB
-ImageLike = str | os.PathLike[str] | bytes | Image.Image | NDArray[Any]
+ImageLike = str | os.PathLike[str] | bytes | IO[bytes] | Image.Image | NDArray[Any]
 
 FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "TIFF", "GIF", "AVIF")
-LONGEST_SIDE = 65_535  # JPEG's own limit. Resizing and mask encoding grow with a side's length
 _LARGEST_FILE = 2**31 - 1  # that a message to any server can hold
 _END_OF_JPEG = b"\xff\xd9"
 _HEIC_BRANDS = (b"heic", b"heix", b"hevc", b"heim", b"heis", b"mif1", b"msf1")
-_TURNS = {
-    2: Image.Transpose.FLIP_LEFT_RIGHT,
-    3: Image.Transpose.ROTATE_180,
-    4: Image.Transpose.FLIP_TOP_BOTTOM,
-    5: Image.Transpose.TRANSPOSE,
-    6: Image.Transpose.ROTATE_270,
-    7: Image.Transpose.TRANSVERSE,
-    8: Image.Transpose.ROTATE_90,
-}
+_TIFF_STARTS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 
 
 @dataclass(frozen=True)
 class Header:
     orientation: int  # EXIF's; only read here for a plain JPEG
     plain_jpeg: bool  # whole, and in a colour space that GPU decoders read as Pillow does
+    size: tuple[int, int]  # width and height, which an orientation may swap
 
 
 def read(image: ImageLike) -> bytes | Pixels:
@@ -51,26 +43,42 @@ def read(image: ImageLike) -> bytes | Pixels:
         return bytes(image)
     if isinstance(image, Image.Image):
         with _decoding():
-            return np.asarray(_upright_rgb(image))
+            return np.asarray(_from_pillow(image))
+    if hasattr(image, "read"):
+        return _read_open_file(image)
     if hasattr(image, "__array__"):
         try:
             array = np.asarray(image)
         except (TypeError, RuntimeError) as error:  # such as a tensor that is on a GPU
             raise InvalidInput(f"the image cannot be read as an array: {error}") from None
-        return _from_array(array)
+        return from_array(array)
     raise InvalidInput(
-        f"an image is a path, bytes, a PIL image or an array; got {type(image).__name__}"
+        f"an image is a path, bytes, a file, a PIL image or an array; got {type(image).__name__}"
     )
 
 
-def load(image: ImageLike, limits: Limits | None = None) -> Image.Image:
-    """The upright RGB picture that the model sees, and that boxes and masks refer to."""
+def load(image: ImageLike, limits: Limits | None = None, page: int | None = None) -> Image.Image:
+    """The upright RGB picture that the model sees, and that boxes and masks refer to.
+
+    `page` is one of `pages(image)`; by default the first.
+    """
     data = read(image)
     with naming(image):
         if isinstance(data, bytes):
-            return decode(data, limits or Limits())
+            return decode(data, limits or Limits(), page)
         check_pixels(data.shape[1], data.shape[0], limits or Limits())
         return Image.fromarray(data)
+
+
+def pages(image: ImageLike) -> list[int]:
+    """A number for each page, to give to `load`. Only a TIFF has more than one."""
+    data = read(image)
+    if not isinstance(data, bytes) or not data.startswith(_TIFF_STARTS):
+        return [0]
+    from sam3_triton.images import tiff
+
+    with naming(image), _decoding():
+        return tiff.pages(data)
 
 
 @contextmanager
@@ -79,13 +87,20 @@ def naming(image: ImageLike) -> Iterator[None]:
     try:
         yield
     except InvalidInput as error:
-        if isinstance(image, str | os.PathLike) and str(error).startswith("the image "):
-            raise InvalidInput(f"{os.fspath(image)}: {error}") from None
+        name = getattr(image, "name", None) if isinstance(image, io.IOBase) else image
+        if isinstance(name, str | os.PathLike) and str(error).startswith("the image "):
+            raise InvalidInput(f"{os.fspath(name)}: {error}") from None
         raise
 
 
 def inspect(data: bytes, limits: Limits) -> Header:
     """Check the limits from the header alone."""
+    _check_length(data, limits)
+    if data.startswith(_TIFF_STARTS):
+        from sam3_triton.images import tiff
+
+        with _decoding():
+            return Header(1, False, tiff.size(data, limits))
     with _decoding(), _open(data, limits) as image:
         plain_jpeg = (
             image.format == "JPEG"
@@ -94,28 +109,28 @@ def inspect(data: bytes, limits: Limits) -> Header:
             and bytes(layer[0] for layer in getattr(image, "layer", ())) != b"RGB"
             and data.endswith(_END_OF_JPEG)
         )
-        return Header(_orientation(image) if plain_jpeg else 1, plain_jpeg)
+        return Header(orientation(image) if plain_jpeg else 1, plain_jpeg, image.size)
 
 
-def decode(data: bytes, limits: Limits) -> Image.Image:
+def decode(data: bytes, limits: Limits, page: int | None = None) -> Image.Image:
+    _check_length(data, limits)
     with _decoding():
+        if data.startswith(_TIFF_STARTS):
+            from sam3_triton.images import tiff
+
+            return tiff.decode(data, page, limits)
         image = _open(data, limits)
-        _narrow_transparency_key(image, data)
         if image.format == "JPEG":
             _check_whole_jpeg(image, data)
-        return _upright_rgb(image)
+        if image.format == "PNG":
+            _narrow_transparency_key(image, data)
+            if data[24] == 16 and _is_dim_colour(image):
+                return upright_rgb(_with_low_bytes(data), orientation(image))
+        return upright_rgb(image)
 
 
 def check_pixels(width: int, height: int, limits: Limits) -> None:
-    if width * height > limits.max_pixels:
-        raise InvalidInput(
-            f"the image has {width * height:,} pixels ({width} x {height}); "
-            f"the limit is {limits.max_pixels:,}"
-        )
-    if max(width, height) > LONGEST_SIDE:
-        raise InvalidInput(
-            f"the image is {width} x {height}; the limit is {LONGEST_SIDE:,} pixels a side"
-        )
+    limits.check_pixels(width, height)
 
 
 def lift_pillow_limit() -> None:
@@ -136,6 +151,27 @@ def _read_file(path: str | os.PathLike[str]) -> bytes:
     raise InvalidInput(f"cannot read {name[:500]}: {cause}")
 
 
+def _read_open_file(file: Any) -> bytes:
+    """All of it, as Pillow reads one: a buffer that was just written stands at its end."""
+    if isinstance(file, io.TextIOBase):
+        raise InvalidInput("cannot read the image's file: it is open as text; open it with 'rb'")
+    try:
+        if hasattr(file, "seekable") and file.seekable():
+            file.seek(0)
+        return bytes(file.read())
+    except (OSError, ValueError, TypeError) as error:
+        raise InvalidInput(f"cannot read the image's file: {error}") from None
+
+
+def _from_pillow(image: Image.Image) -> Image.Image:
+    """Pillow would lose what deep samples mean, so their file is read while it still can be."""
+    unread = isinstance(image, ImageFile.ImageFile) and image.fp and image.tile
+    if unread and image.format in ("PNG", "TIFF") and ";16" in str(unread[0].args):
+        data = _read_open_file(image.fp)  # type: ignore[attr-defined]
+        return decode(data, Limits(len(data), _LARGEST_FILE), image.tell())
+    return upright_rgb(image)
+
+
 @cache
 def _formats() -> tuple[str, ...]:
     if find_spec("pillow_heif") is None:
@@ -146,11 +182,14 @@ def _formats() -> tuple[str, ...]:
     return (*FORMATS, "HEIF")
 
 
-def _open(data: bytes, limits: Limits) -> Image.Image:
+def _check_length(data: bytes, limits: Limits) -> None:
     if not data:
         raise InvalidInput("the image is empty (0 bytes)")
     if len(data) > limits.max_bytes:
         raise InvalidInput(f"the image has {len(data):,} bytes; the limit is {limits.max_bytes:,}")
+
+
+def _open(data: bytes, limits: Limits) -> Image.Image:
     check_pixels(*declared_size(data), limits)
     try:
         image = Image.open(io.BytesIO(data), formats=_formats())
@@ -193,18 +232,10 @@ def _check_whole_jpeg(image: Image.Image, data: bytes) -> None:
             raise InvalidInput("the image is truncated or damaged: its data ends too early")
 
 
-def _orientation(image: Image.Image) -> int:
-    try:
-        value = image.getexif().get(ExifTags.Base.Orientation)
-    except Exception:  # viewers show a picture whose metadata is broken
-        return 1
-    return int(value) if value in _TURNS else 1
-
-
 def _narrow_transparency_key(image: Image.Image, data: bytes) -> None:
     """Pillow scales a PNG's samples to 8 bits, but not the colour that means transparent."""
     key = image.info.get("transparency")
-    if image.format != "PNG" or key is None:
+    if key is None:
         return
     depth = data[24]
     if image.mode == "RGB" and depth == 16:
@@ -213,61 +244,14 @@ def _narrow_transparency_key(image: Image.Image, data: bytes) -> None:
         image.info["transparency"] = key * 255 // (2**depth - 1)
 
 
-def _upright_rgb(image: Image.Image) -> Image.Image:
-    image.load()  # first, since loading a TIFF turns it upright and drops the tag
-    if not image.width or not image.height:
-        raise InvalidInput(f"the image has no pixels ({image.width} x {image.height})")
-    turn = _TURNS.get(_orientation(image))
-    if image.mode.startswith(("I", "F")):
-        samples = np.asarray(image)
-        grey = _to_8_bits(samples)
-        if (key := image.info.get("transparency")) is not None:
-            grey[samples == key] = 255
-        image = Image.fromarray(grey)
-    if image.has_transparency_data:
-        white = Image.new("RGBA", image.size, "white")
-        image = Image.alpha_composite(white, image.convert("RGBA"))
-    if image.mode != "RGB":
-        image = image.convert("RGB")
-    if turn is not None:
-        image = image.transpose(turn)
-        image.info = {}  # or whoever is given it next would turn it again
-    return image
+def _is_dim_colour(image: Image.Image) -> bool:
+    """Of 16-bit colour Pillow keeps the high bytes, which will do only if over 14 bits are used."""
+    extrema: Any = image.getextrema()
+    return image.mode.startswith("RGB") and max(high for _, high in extrema[:3]) < 64
 
 
-def _to_8_bits(samples: NDArray[Any]) -> NDArray[np.uint8]:
-    if samples.dtype == np.uint8:
-        return samples
-    if samples.dtype.kind not in "buif":
-        raise InvalidInput(f"the image has samples of type {samples.dtype}; uint8 is wanted")
-    low, high = samples.min(), samples.max()
-    if samples.dtype.kind == "u" and samples.itemsize == 2:
-        full = 65535
-    elif samples.dtype.kind in "bf" and high <= 1:
-        full = 1
-    elif samples.dtype.kind == "f" and (samples != np.rint(samples)).any() and high < 16:
-        full = 1  # a little over 1, as after filtering: refused below, since 0 to 255 is black
-    else:
-        full = 65535 if samples.dtype.kind != "f" and high > 255 else 255
-    if not 0 <= low <= high <= full:
-        raise InvalidInput(
-            f"the image has {samples.dtype} samples from {low:g} to {high:g}; "
-            "give uint8, or floats from 0 to 1"
-        )
-    return np.rint(samples * np.float32(255 / full)).astype(np.uint8)
+def _with_low_bytes(png: bytes) -> Image.Image:
+    from imagecodecs import png_decode
 
-
-def _from_array(array: NDArray[Any]) -> Pixels:
-    given = array.shape
-    if array.ndim == 4 and len(array) == 1:
-        array = array[0]
-    if array.ndim == 2:
-        array = array[..., None]
-    if array.ndim == 3 and array.shape[2] not in (1, 3, 4):
-        array = array.transpose(1, 2, 0)
-    if array.ndim != 3 or array.shape[2] not in (1, 3, 4) or not array.size:
-        raise InvalidInput(f"the image has shape {given}; give one H x W x 3 uint8 RGB array")
-    array = _to_8_bits(array)
-    if array.shape[2] == 4:
-        return np.asarray(_upright_rgb(Image.fromarray(array)))
-    return np.ascontiguousarray(np.broadcast_to(array, (*array.shape[:2], 3)))
+    samples = png_decode(png)
+    return Image.fromarray(to_8_bits(samples, alpha=samples.shape[2] in (2, 4)))
