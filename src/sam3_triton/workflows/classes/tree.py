@@ -1,0 +1,152 @@
+"""A file's text, and YAML or JSON as a tree that keeps each word as written, with its line."""
+
+import json
+import logging
+import re
+import unicodedata
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from functools import cache
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+from sam3_triton.errors import InvalidInput
+
+log = logging.getLogger(__name__)
+
+MAX_BYTES = 1_000_000
+_ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252"]  # the first that fits is meant
+_GIBBERISH = 0.2  # charset-normalizer's own limit for a text's "chaos"
+_JSON_VALUE = re.compile(r'"(?:[^"\\]|\\.)*"|[\[{]|[^\s,:\]}]+')
+
+
+@dataclass(frozen=True)
+class Node:
+    """A word, a list or a mapping. Words are never converted: `no` and `007` are names."""
+
+    origin: str  # its file and line
+    text: str = ""
+    bare: bool = False  # a word without quotes, whose punctuation may be a slip
+    items: list["Node"] | None = field(default=None, repr=False)
+    pairs: list[tuple["Node", "Node"]] | None = field(default=None, repr=False)
+
+    @property
+    def is_word(self) -> bool:
+        return self.items is None and self.pairs is None
+
+    @property
+    def is_null(self) -> bool:
+        return self.bare and self.text in ("null", "Null", "NULL", "~")
+
+    @property
+    def is_empty(self) -> bool:
+        return self.is_null or not (self.text or self.items or self.pairs)
+
+    def fields(self) -> dict[str, "Node"]:
+        return {key.text.casefold(): value for key, value in self.pairs or ()}
+
+    def mistake(self, fault: str) -> InvalidInput:
+        return InvalidInput(f"{self.origin}: {fault}")
+
+
+def read_text(path: Path, limit: int = MAX_BYTES) -> str:
+    from charset_normalizer import from_bytes
+
+    try:
+        with path.open("rb") as file:
+            data = file.read(limit + 1)
+    except OSError as error:
+        raise InvalidInput(f"cannot read {path}: {error.strerror}") from None
+    if len(data) > limit:
+        raise InvalidInput(f"{path} is over the limit of {limit:,} bytes")
+    # Not its `best`, which takes some short lists in UTF-8 for Windows-1252.
+    fits = from_bytes(data, threshold=float("inf"), cp_isolation=_ENCODINGS)
+    fit = min(fits, key=lambda fit: _ENCODINGS.index(fit.encoding), default=None)
+    if fit is None or (fit.encoding == "cp1252" and fit.chaos >= _GIBBERISH):
+        raise InvalidInput(f"{path} is not text in an encoding that is read; save it as UTF-8")
+    text = re.sub(r"\r\n?", "\n", str(fit)).replace("\ufeff", "").removesuffix("\x1a")
+    if match := re.search(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", text):
+        line = text.count("\n", 0, match.start()) + 1
+        raise InvalidInput(
+            f"{path}, line {line}: the control character {match[0]!r} is not text; "
+            "remove it, or save the file as UTF-8"
+        )
+    if fit.encoding == "cp1252":
+        sample = next((line for line in text.split("\n") if not line.isascii()), "")
+        log.warning("%s is not UTF-8, so it is read as Windows-1252: %r", path, sample[:60])
+    return text
+
+
+def tidy(name: str) -> str:
+    """Without the differences that cannot be seen."""
+    name = re.sub("[\u00ad\u200b\u2060]", "", re.sub("[\u00a0\u202f]", " ", name))
+    return unicodedata.normalize("NFC", name).strip()
+
+
+def parse_json(text: str, path: Path) -> Node:
+    def starts() -> Iterator[tuple[str, str]]:
+        for number, line in enumerate(text.split("\n"), 1):
+            yield from ((f"{path}, line {number}", word) for word in _JSON_VALUE.findall(line))
+
+    def convert(value: Any) -> Node:
+        origin, word = next(places)  # values come in the order of the text
+        if isinstance(value, tuple):
+            return Node(origin, pairs=[(convert(key), convert(item)) for key, item in value])
+        if isinstance(value, list):
+            return Node(origin, items=[convert(item) for item in value])
+        return _word(origin, value, False) if word[0] == '"' else Node(origin, word, bare=True)
+
+    places = starts()
+    try:
+        return convert(json.loads(text, object_pairs_hook=tuple, parse_int=str))
+    except json.JSONDecodeError as error:
+        raise InvalidInput(f"{path}, line {error.lineno}: bad JSON: {error.msg}") from None
+    except RecursionError:
+        raise InvalidInput(f"{path} is nested too deeply") from None
+
+
+def parse_yaml(text: str, path: Path) -> Node:
+    import yaml
+
+    @cache  # an alias is its anchor's node
+    def convert(node: yaml.Node) -> Node:
+        origin = f"{path}, line {node.start_mark.line + 1}"
+        if isinstance(node, yaml.MappingNode):
+            return Node(origin, pairs=[(convert(key), convert(item)) for key, item in node.value])
+        if isinstance(node, yaml.ScalarNode):
+            folded = not node.style and node.start_mark.line != node.end_mark.line
+            # YAML joins such lines with a space, which would hide a list that lacks its dashes.
+            written = text[node.start_mark.index : node.end_mark.index]
+            return _word(origin, written if folded else node.value, not node.style)
+        return Node(origin, items=[convert(item) for item in node.value])
+
+    @cache
+    def size(node: yaml.Node) -> int:
+        if isinstance(node, yaml.ScalarNode):
+            return len(node.value) + 1
+        parts = chain(*node.value) if isinstance(node, yaml.MappingNode) else node.value
+        return 1 + sum(map(size, parts))
+
+    try:
+        if (root := yaml.compose(text, yaml.BaseLoader)) is None:
+            return Node(str(path), items=[])
+        if size(root) > 2 * MAX_BYTES:
+            raise InvalidInput(f"with its aliases, {path} is over the limit of {MAX_BYTES:,} bytes")
+        return convert(root)
+    except yaml.MarkedYAMLError as error:
+        lines = sorted({mark.line + 1 for mark in (error.context_mark, error.problem_mark) if mark})
+        where = f"line {lines[0]}" if len(lines) == 1 else f"lines {lines[0]} to {lines[1]}"
+        raise InvalidInput(f"{path}, {where}: bad YAML: {error.problem}") from None
+    except yaml.reader.ReaderError as error:
+        line = text.count("\n", 0, error.position) + 1
+        raise InvalidInput(f"{path}, line {line}: bad YAML: {error.reason}") from None
+    except RecursionError:
+        raise InvalidInput(f"{path} is nested too deeply") from None
+
+
+def _word(origin: str, text: str, bare: bool) -> Node:
+    try:  # an emoji may be written as two escapes, which YAML does not join
+        return Node(origin, tidy(text.encode("utf-16", "surrogatepass").decode("utf-16")), bare)
+    except UnicodeDecodeError:
+        raise InvalidInput(f"{origin}: {text!r} is not valid Unicode") from None
