@@ -132,18 +132,19 @@ def format_phrases(phrases: Iterable[str]) -> str:
     return ",".join(re.sub(r"([\\,])", r"\\\1", phrase) for phrase in phrases)
 
 
-def parse_boxes(text: str) -> list[Box]:
-    """Read `pos:x,y,w,h;neg:x,y,w,h`. A box without a prefix is positive."""
+def parse_boxes(texts: str | Iterable[str]) -> list[Box]:
+    """Read `pos:x,y,w,h neg:x,y,w,h`. A box without a prefix is positive; `;` also parts boxes."""
+    text = " ".join((texts if isinstance(texts, str) else ";".join(texts)).split())
     boxes = []
-    for piece in filter(None, map(str.strip, text.split(";"))):
+    for piece in re.sub(" ?([,:]) ?", r"\1", text).replace(";", " ").split():
         sign, _, numbers = piece.rpartition(":")
         try:
-            positive = {"": True, "pos": True, "neg": False}[sign.strip().lower()]
+            positive = {"": True, "pos": True, "neg": False}[sign.lower()]
             x, y, w, h = map(float, numbers.split(","))
         except (KeyError, ValueError):
             raise InvalidInput(
                 f"cannot read the box {piece[:80]!r}; write pos:x,y,w,h or neg:x,y,w,h "
-                "in pixels, with ';' between boxes"
+                "in pixels, with spaces between boxes"
             ) from None
         boxes.append(Box(x, y, w, h, positive))
     return boxes
@@ -153,7 +154,7 @@ def parse_prompts(phrases: Iterable[str], boxes: Iterable[str] = ()) -> tuple[Pr
     """Prompts from any number of `--prompt` and `--boxes` values. Each phrase gets every box."""
     phrases = [phrases] if isinstance(phrases, str) else phrases
     texts = dict.fromkeys(phrase for text in phrases for phrase in parse_phrases(text))
-    examples = parse_boxes(boxes if isinstance(boxes, str) else ";".join(boxes))
+    examples = parse_boxes(boxes)
     if not texts and examples:
         return as_prompts(Prompt(boxes=examples))
     return as_prompts([Prompt(text, examples) for text in texts])

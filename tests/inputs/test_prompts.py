@@ -39,14 +39,15 @@ def test_any_phrases_can_be_written(wanted):
     assert parse_phrases(format_phrases(wanted)) == wanted
 
 
-@given(st.lists(boxes))
-def test_any_boxes_can_be_written(wanted):
-    assert parse_boxes(";".join(map(str, wanted))) == wanted
+@given(st.lists(boxes), st.sampled_from([" ", ";", " ; ", "\r\n", "\t", "\xa0"]))
+def test_any_boxes_can_be_written(wanted, between):
+    assert parse_boxes(between.join(map(str, wanted))) == wanted
 
 
 def test_boxes_may_have_spaces_capitals_and_no_prefix():
     wanted = [Box(1, 2, 3, 4), Box(5.5, 6, 7, 8, positive=False)]
     assert parse_boxes(" 1, 2, 3, 4 ; NEG : 5.5,6,7,8;") == wanted
+    assert parse_boxes("1, 2, 3, 4  NEG : 5.5 ,6,7,8") == wanted
 
 
 @pytest.mark.parametrize("text", ["1,2,3", "1,2,3,4,5", "up:1,2,3,4", "pos:a,b,c,d", "pos:"])

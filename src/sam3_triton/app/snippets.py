@@ -48,7 +48,7 @@ def curl(call: Call, http_url: str, needs_key: bool) -> str:
         name = '"' + re.sub(r'(["\\])', r"\\\1", name) + '"'
     fields = {
         "prompt": format_phrases(prompt.text for prompt in call.prompts),
-        "boxes": ";".join(map(str, call.prompts[0].boxes)),
+        "boxes": " ".join(map(str, call.prompts[0].boxes)),
         "conf": repr(call.conf),
         **dict.fromkeys(call.flags, "true"),
     }

@@ -12,7 +12,7 @@ from sam3_triton.prompts import Prompt, as_prompts, parse_phrases, parse_prompts
 Picture = Annotated[Path, Argument(metavar="IMAGE", help="A picture file.", show_default=False)]
 Boxes = Annotated[
     list[str] | None,
-    Option("--boxes", help='Examples, in pixels: "pos:x,y,w,h;neg:x,y,w,h".'),
+    Option("--boxes", help='Examples, in pixels: "pos:x,y,w,h neg:x,y,w,h".'),
 ]
 Exemplars = Annotated[
     list[Path] | None,

@@ -26,7 +26,7 @@ def exemplar(
     device: options.Device = "auto",
 ) -> None:
     """Save a boxed object, to find its like in other images. Experimental."""
-    examples = parse_boxes(";".join(boxes or ()))
+    examples = parse_boxes(boxes or ())
     if not any(box.positive for box in examples):
         raise InvalidInput("an exemplar needs at least 1 positive box")
     label = Prompt(label).label

@@ -19,7 +19,7 @@ class SegmentForm(BaseModel):
     )
     boxes: list[str] = Field(
         [],
-        description="Examples in pixels, `pos:x,y,w,h;neg:x,y,w,h`. They apply to each phrase.",
+        description="Examples in pixels, `pos:x,y,w,h neg:x,y,w,h`. They apply to each phrase.",
         examples=[[]],
     )
     exemplar: list[str] = Field(
