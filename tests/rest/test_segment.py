@@ -1,7 +1,9 @@
 import inspect
 import io
 import json
+import shutil
 import socket
+import subprocess
 
 import numpy as np
 import pytest
@@ -39,6 +41,7 @@ def command(server, capsys):
         ({"prompt": ["circle", "ring"], "masks": False}, "--prompt circle,ring --no-masks"),
         ({"prompt": "ring", "semantic": "1", "conf": ""}, "--prompt ring --semantic"),
         ({"boxes": BOX, "group-similar": "on"}, f"--boxes {BOX} --group-similar"),
+        ({"boxes": f"{BOX} 286,168,107,107"}, f"--boxes {BOX} --boxes 286,168,107,107"),
         ({"prompt": "a", "conf": 0, "max_detections": 2}, "--prompt a --conf 0 --max-detections 2"),
         ({"prompt": "ring,blue", "one_label": True}, "--prompt ring,blue --one-label"),
     ],
@@ -101,6 +104,33 @@ def test_the_picture_is_the_command_lines(http, command, tmp_path, flags):
     drawn = np.asarray(Image.open(io.BytesIO(reply.content)))
     assert np.array_equal(drawn, Image.open(tmp_path / "drawn.png"))
     assert not np.array_equal(drawn, Image.open(SCENE))
+
+
+@pytest.mark.parametrize(("prompt", "count"), [("ring", 3), ("person", 0)])
+@pytest.mark.parametrize("format", ["png", "jpeg"])
+def test_a_blurred_picture_says_how_many_objects_it_hides(http, prompt, count, format):
+    reply = http.segment(prompt=prompt, format=format, blur=True)
+    assert reply.headers["X-Object-Count"] == str(count)
+    assert "X-Warnings" not in reply.headers
+
+
+def test_a_picture_comes_with_the_warnings_that_fit(http):
+    fields = {"prompt": "円\nring", "conf": 0, "masks": False}
+    warnings = json.loads(http.segment(**fields, format="png").headers["X-Warnings"])
+    assert warnings == http.segment(**fields).json()["warnings"]
+    many = http.segment(**fields | {"prompt": list(map(str, range(20)))})
+    *first, rest = json.loads(many.headers["X-Warnings"])
+    assert first == many.json()["warnings"][: len(first)] and rest == f"{20 - len(first)} more"
+
+
+@pytest.mark.skipif(not shutil.which("curl"), reason="curl is not installed")
+def test_curl_sends_every_box(server, command):
+    boxes = "pos:29,34,119,119 neg:281,9,116,116"
+    fields = [f"image=@{SCENE}", "prompt=circle", f"boxes={boxes}"]
+    call = ["curl", "--noproxy", "*", *(f"-F{field}" for field in fields)]
+    reply = subprocess.check_output([*call, f"{server.http}/v1/segment"], text=True)
+    assert reply == command("--prompt=circle", *(f"--boxes={box}" for box in boxes.split()))
+    assert reply != command("--prompt=circle", f"--boxes={boxes.split()[0]}")
 
 
 def test_the_picture_is_upright_and_has_no_orientation(http):

@@ -4,7 +4,8 @@ import io
 import json
 from asyncio import to_thread, wrap_future
 from concurrent.futures import ThreadPoolExecutor
-from typing import cast
+from itertools import accumulate
+from typing import Any, cast
 from urllib.parse import parse_qsl
 
 import fastapi
@@ -29,6 +30,21 @@ _EXAMPLE = "curl -F image=@photo.jpg -F prompt=person"
 _BODY_TYPES = ("multipart/form-data", "image/", "application/octet-stream")
 _BYTES_BESIDE_IMAGE = 2_000_000
 _LONGEST_JPEG_SIDE = 65_500  # that libjpeg writes
+_LONGEST_WARNINGS = 2000  # nginx refuses a reply whose headers pass 4 kB
+_SUCCESS: dict[str, Any] = {
+    "description": "What was found",
+    "content": {"image/png": {}, "image/jpeg": {}},
+    "headers": {
+        "X-Object-Count": {
+            "description": "How many objects were found, and so drawn or blurred.",
+            "schema": {"type": "integer"},
+        },
+        "X-Warnings": {
+            "description": "The first warnings, as a JSON list. Left out if there are none.",
+            "schema": {"type": "string"},
+        },
+    },
+}
 
 
 def routes(backend: Backend, upstream: Upstream, admission: Admission) -> APIRouter:
@@ -60,14 +76,16 @@ def routes(backend: Backend, upstream: Upstream, admission: Admission) -> APIRou
         else:
             content = found.to_json()
         kind = "application/json" if asked.format == "json" else f"image/{asked.format}"
-        return Response(content, headers={"Server-Timing": timings}, media_type=kind)
-
-    pictures = {"content": {"image/png": {}, "image/jpeg": {}}, "description": "What was found"}
+        # A picture cannot say that nothing was found in it, and so nothing blurred.
+        headers = {"Server-Timing": timings, "X-Object-Count": str(len(found))}
+        if found.warnings:
+            headers["X-Warnings"] = _as_header(found.warnings)
+        return Response(content, headers=headers, media_type=kind)
 
     @router.post(
         "/v1/segment",
         response_model=Answer,
-        responses={200: pictures, **documented(400, 401, 408, 413, 415, 500, 503, 504)},
+        responses={200: _SUCCESS, **documented(400, 401, 408, 413, 415, 500, 503, 504)},
         openapi_extra={"requestBody": SegmentForm.openapi()},
     )
     async def segment(request: fastapi.Request) -> Response:
@@ -121,7 +139,7 @@ def _question(image: bytes, asked: SegmentForm, limits: Limits) -> Request:
 
 def _prompts(asked: SegmentForm, limits: Limits) -> tuple[Prompt, ...]:
     # Counted first: each phrase gets every box, so the two multiply.
-    limits.check_box_count(1, len(parse_boxes(";".join(asked.boxes))))
+    limits.check_box_count(1, len(parse_boxes(asked.boxes)))
     saved = [Exemplar.from_json(text) for text in asked.exemplar]
     written = asked.prompt or asked.boxes or not saved
     return as_prompts([*(parse_prompts(asked.prompt, asked.boxes) if written else ()), *saved])
@@ -132,6 +150,14 @@ def _options(asked: SegmentForm) -> Options:
     options["masks"] = asked.masks or asked.polygons
     options["max_detections"] = asked.max_detections or None
     return options
+
+
+def _as_header(warnings: list[str]) -> str:
+    """JSON in ASCII, since warnings quote the caller's phrases."""
+    sizes = accumulate(len(json.dumps(warning)) + 2 for warning in warnings)
+    fitting = sum(size <= _LONGEST_WARNINGS for size in sizes)
+    rest = [f"{len(warnings) - fitting} more"] if fitting < len(warnings) else []
+    return json.dumps(warnings[:fitting] + rest)
 
 
 def _picture(question: Request, found: Detections, asked: SegmentForm, limits: Limits) -> bytes:
