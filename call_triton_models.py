@@ -13,7 +13,8 @@ import torch
 from PIL import Image
 
 import utils
-from sam3_triton import Client, Detections, Prompt, Sam3Error, outputs
+from sam3_triton import Client, Detections, Prompt, Sam3Error, outputs, selection
+from sam3_triton.cli import terminal
 from sam3_triton.cli.results import print_detections
 from sam3_triton.pipeline.tokenizer import Tokenizer
 from sam3_triton.prompts import check_conf, parse_prompts
@@ -30,8 +31,8 @@ def segment(
 ) -> Detections:
     pyramid = stages.run("vision-encoder", utils.preprocess_image(image, stages.spec))
     coarsest = {name: pyramid[name] for name in ("fpn_feat_2", "fpn_pos_2")}
-    answers = []
-    for prompt in prompts:
+    groups, answers = selection.separate(prompts, group_similar), []
+    for prompt in (part for group in groups for part in group):
         text = stages.run("text-encoder", utils.preprocess_text(prompt, tokenizer))
         boxes = stages.run("geometry-encoder", utils.preprocess_boxes(prompt, image) | coarsest)
         tokens = {
@@ -40,7 +41,7 @@ def segment(
         }
         decoded = stages.run("decoder", pyramid | tokens)
         answers.append(utils.postprocess(decoded, prompt, image, conf, group_similar))
-    return utils.merge(answers)
+    return selection.rejoin(utils.merge(answers), groups)
 
 
 def main(arguments: list[str] | None = None) -> None:
@@ -49,7 +50,7 @@ def main(arguments: list[str] | None = None) -> None:
     )
     parser.add_argument("image", type=Path)
     parser.add_argument("--prompt", action="append", default=[], help="phrases, with commas")
-    parser.add_argument("--boxes", action="append", default=[], help="pos:x,y,w,h;neg:x,y,w,h")
+    parser.add_argument("--boxes", action="append", default=[], help="pos:x,y,w,h neg:x,y,w,h")
     parser.add_argument("--group-similar", action="store_true", help="find all like the boxes")
     parser.add_argument("--conf", type=float, default=0.5)
     parser.add_argument("--url", default="localhost:8001")
@@ -75,7 +76,8 @@ def main(arguments: list[str] | None = None) -> None:
 
 
 if __name__ == "__main__":
+    terminal.set_up()
     try:
         main()
     except (Sam3Error, OSError) as error:
-        sys.exit(f"Error: {error}")
+        sys.exit(f"Error: {terminal.escape(error)}")

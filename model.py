@@ -12,6 +12,7 @@ from torch import Tensor
 import utils
 from call_triton_models import segment
 from sam3_triton import Sam3Error
+from sam3_triton.cli.terminal import escape_lines
 from sam3_triton.contract import stage_specs
 from sam3_triton.deployment import DEFAULT_CHECKPOINT
 from sam3_triton.network.checkpoint import Checkpoint
@@ -53,7 +54,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description="Run the four stages in PyTorch; print JSON.")
     parser.add_argument("image")
     parser.add_argument("--prompt", action="append", default=[], help="phrases, with commas")
-    parser.add_argument("--boxes", action="append", default=[], help="pos:x,y,w,h;neg:x,y,w,h")
+    parser.add_argument("--boxes", action="append", default=[], help="pos:x,y,w,h neg:x,y,w,h")
     parser.add_argument("--group-similar", action="store_true", help="find all like the boxes")
     parser.add_argument("--conf", type=float, default=0.5)
     parser.add_argument("--checkpoint", default=DEFAULT_CHECKPOINT)
@@ -72,4 +73,4 @@ if __name__ == "__main__":
     try:
         main()
     except Sam3Error as error:
-        sys.exit(f"Error: {error}")
+        sys.exit(f"Error: {escape_lines(str(error))}")

@@ -56,7 +56,9 @@ class Request:
     @classmethod
     def for_exemplar(cls, image: images.ImageLike, boxes: Box | Sequence[Box]) -> "Request":
         prompts = as_prompts(Prompt(boxes=boxes))  # type: ignore[arg-type]
-        return cls(images.read(image), prompts, masks=False, make_exemplars=True)
+        return cls(
+            images.read(image), prompts, group_similar=True, masks=False, make_exemplars=True
+        )
 
     @property
     def thresholds(self) -> list[float]:

@@ -43,18 +43,26 @@ def add(backend, name="scene1.png", data=None):
     ],
 )
 def test_filtering_equals_asking_at_that_confidence(backend, prompt, group_similar):
-    answer = Answer.ask(backend.client, SCENE.read_bytes(), (prompt,))
+    answer = Answer.ask(backend.client, SCENE.read_bytes(), (prompt,), group_similar)
     for conf in (0.05, 0.5, *answer.candidates.scores[:2].tolist()):
         wanted = backend.client.segment(SCENE, prompt, conf=conf, group_similar=group_similar)
-        rows = answer.rows(conf, group_similar)
-        np.testing.assert_array_equal(answer.candidates.boxes[rows], wanted.boxes)
+        np.testing.assert_array_equal(answer.at(conf, group_similar).boxes, wanted.boxes)
+
+
+def test_each_box_shows_its_object_whichever_way_the_switch_was_before(backend):
+    picture, boxes = add(backend), (Box(286, 168, 107, 107), Box(29, 34, 119, 119))
+    render(backend, Controls(picture.token, boxes=boxes, group_similar=True))
+    screen = render(backend, Controls(picture.token, boxes=boxes))
+    corners = sorted(entry["box"][:2] for entry in screen.content["objects"])
+    np.testing.assert_allclose(corners, [[29, 34], [286, 168]], atol=8)
+    assert "'boxes=pos:286,168,107,107 pos:29,34,119,119'" in screen.curl
 
 
 def test_the_cap_warning_follows_the_slider(backend):
     every_query = backend.client.segment(SCENE, "circle", conf=0)
-    answer = Answer((Prompt("circle"),), every_query)
-    assert "cap" in answer.warnings(0)[0]
-    assert answer.warnings(0.5) == []
+    answer = Answer((Prompt("circle"),), [[Prompt("circle")]], every_query)
+    assert "cap" in answer.at(0, False).warnings[0]
+    assert answer.at(0.5, False).warnings == []
 
 
 @pytest.mark.parametrize(

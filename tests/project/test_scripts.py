@@ -2,6 +2,7 @@ import json
 import runpy
 import sys
 
+import pytest
 from support.scenes import CASES, ROOT, SCENE
 
 from sam3_triton import rle
@@ -19,6 +20,13 @@ def test_model_py_gives_the_reference_answer(monkeypatch, capsys):
     found = json.loads(capsys.readouterr().out)["detections"]
     for got, wanted in zip(found, CASES[0]["detections"], strict=True):
         assert rle.iou(got["mask"]["counts"], wanted["mask"]["counts"]) > 0.98
+
+
+def test_model_py_gives_the_object_in_each_box(monkeypatch, capsys):
+    boxes = "286,168,107,107 29,34,119,119"
+    run("model.py", monkeypatch, SCENE, "--boxes", boxes, "--checkpoint", "demo")
+    found = json.loads(capsys.readouterr().out)["detections"]
+    assert sorted(entry["box"][0] for entry in found) == pytest.approx([29, 286], abs=8)
 
 
 def test_training_writes_a_checkpoint_that_we_can_run(monkeypatch, capsys, tmp_path):

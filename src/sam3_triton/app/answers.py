@@ -1,10 +1,9 @@
 """One run of the model at a low threshold, from which every higher one is answered."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 import numpy as np
-from numpy.typing import NDArray
 
 from sam3_triton import selection
 from sam3_triton.detections import Detections
@@ -25,24 +24,33 @@ class Shown:
 @dataclass(frozen=True, eq=False)
 class Answer:
     prompts: tuple[Prompt, ...]
+    groups: list[list[Prompt]]  # what was asked for each of them
     candidates: Detections
     outlines: dict[str, str] = field(default_factory=dict)  # SVG paths by mask, made when shown
 
     @classmethod
-    def ask(cls, segmenter: Segmenter, image: bytes, prompts: tuple[Prompt, ...]) -> "Answer":
+    def ask(
+        cls, segmenter: Segmenter, image: bytes, prompts: tuple[Prompt, ...], group_similar: bool
+    ) -> "Answer":
+        groups = selection.separate(prompts, group_similar)
+        parts = [part for group in groups for part in group]
         # Always with group_similar: which object a box means depends on the threshold.
-        found = segmenter.segment(
-            image, prompts, conf=LOWEST_CONF, group_similar=True, semantic=True
-        )
-        return cls(prompts, found)
+        found = segmenter.segment(image, parts, conf=LOWEST_CONF, group_similar=True, semantic=True)
+        return cls(prompts, groups, found)
 
-    def rows(self, conf: float, group_similar: bool) -> NDArray[np.intp]:
-        """The candidates that `segment` would return with these options."""
-        # The first prompt speaks for all: one without text, which differs, is always alone.
-        found = self.candidates
-        return selection.choose(self.prompts[0], found.scores, found.boxes, conf, group_similar)
+    def fits(self, prompts: tuple[Prompt, ...], group_similar: bool) -> bool:
+        return self.groups == selection.separate(prompts, group_similar)
 
-    def warnings(self, conf: float) -> list[str]:
+    def at(self, conf: float, group_similar: bool) -> Detections:
+        """What `segment` would return with these options."""
+        found, kept = self.candidates, np.zeros(len(self.candidates), bool)
+        for index, part in enumerate(part for group in self.groups for part in group):
+            own = np.flatnonzero(found.prompt_indexes == index)
+            scores, boxes = found.scores[own], found.boxes[own]
+            kept[own[selection.choose(part, scores, boxes, conf, group_similar)]] = True
+        return selection.rejoin(replace(found[kept], warnings=self._warnings(conf)), self.groups)
+
+    def _warnings(self, conf: float) -> list[str]:
         """Without those about a cap that only the low threshold reached."""
         found = self.candidates
         thinned = set(found.prompt_indexes[found.scores <= np.float32(conf)].tolist())

@@ -69,13 +69,14 @@ def _render(backend: Backend, controls: Controls) -> Screen:
         )
     if conf is None or not LOWEST_CONF <= conf <= 1:
         raise InvalidInput(f"the confidence must be a number from {LOWEST_CONF} to 1")
+    backend.limits.check_box_count(1, len(boxes))
 
     prompts = tuple(Prompt(text, boxes) for text in phrases or [""])
     answer = picture.answer
-    if answer is None or answer.prompts != prompts:
-        answer = picture.answer = Answer.ask(backend.client, picture.data, prompts)
-    rows = answer.rows(conf, controls.group_similar)
-    picture.shown = Shown(answer.candidates[rows], controls.view)
+    if answer is None or not answer.fits(prompts, controls.group_similar):
+        answer = Answer.ask(backend.client, picture.data, prompts, controls.group_similar)
+        picture.answer = answer
+    picture.shown = Shown(answer.at(conf, controls.group_similar), controls.view)
     semantic = controls.view == "semantic"
     call = snippets.Call(picture.name, prompts, conf, controls.group_similar, semantic)
     return Screen(
@@ -146,7 +147,7 @@ def _messages(answer: Answer, found: Detections, conf: float) -> list[dict[str, 
     if len(hints) > _MOST_NOTES:
         hints[_MOST_NOTES - 1 :] = [f"Nothing found for {len(hints) - _MOST_NOTES + 1} more."]
     return [
-        *({"kind": "warning", "text": text} for text in answer.warnings(conf)),
+        *({"kind": "warning", "text": text} for text in found.warnings),
         *({"kind": "hint", "text": text} for text in hints),
     ]
 

@@ -12,11 +12,11 @@ from typing import Unpack
 import torch
 from PIL import Image
 
-from sam3_triton import images
+from sam3_triton import images, selection
 from sam3_triton.contract import VISION
 from sam3_triton.deployment import Deployment
 from sam3_triton.detections import Answer, Detections
-from sam3_triton.errors import ServerError
+from sam3_triton.errors import InvalidInput, ServerError
 from sam3_triton.exemplars import Exemplar
 from sam3_triton.limits import Limits
 from sam3_triton.pipeline import preprocess, prompting
@@ -101,7 +101,7 @@ class Pipeline:
 
     def is_quick(self, request: Request) -> bool:
         """Whether it should take only milliseconds, and nearly all of them on the GPU."""
-        if not only_queues(self.runner) or request.one_label or len(request.prompts) > _FEW_PROMPTS:
+        if not only_queues(self.runner) or request.one_label or _passes(request) > _FEW_PROMPTS:
             return False
         return preprocess.is_quick(request.image, self.runner.device)
 
@@ -155,6 +155,11 @@ class Pipeline:
     def _look_up(self, job: Job) -> None:
         request = job.request
         self.limits.check_prompts(request.prompts)
+        if (passes := _passes(request)) > self.limits.max_prompts:
+            raise InvalidInput(
+                f"the request has {passes} prompts, counting each positive box without text as "
+                f"one; the limit is {self.limits.max_prompts}"
+            )
         for prompt in request.prompts:
             if prompt.exemplar:
                 prompting.check_exemplar(prompt.exemplar, self._spec)
@@ -193,6 +198,11 @@ class Pipeline:
             self._images.put(job.image_key, features, job.pyramid.values())
         answer.found.timings.update(job.watch.read())
         job.outcome.append(answer)
+
+
+def _passes(request: Request) -> int:
+    """How many prompts the decoder is given."""
+    return sum(map(len, selection.separate(request.prompts, request.group_similar)))
 
 
 def _clip_boxes(job: Job) -> None:

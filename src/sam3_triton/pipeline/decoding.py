@@ -1,6 +1,6 @@
 """From an image's features and its prompts' tokens to detections."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from typing import NamedTuple
@@ -19,6 +19,7 @@ from sam3_triton.pipeline import mask_rle, prompting
 from sam3_triton.pipeline.early_masks import EarlyMasks
 from sam3_triton.pipeline.job import Job
 from sam3_triton.pipeline.mask_rle import encode_as_bytes, encode_masks
+from sam3_triton.prompts import Prompt
 from sam3_triton.runners.base import Download, Runner, upload
 
 _SCORING = ("pred_boxes", "pred_logits", "presence_logits")
@@ -45,6 +46,30 @@ class Decoding:
         self._usual_bytes = _FEWEST_BYTES  # of their run lengths, likewise
 
     def detect(self, job: Job) -> Answer:
+        groups = selection.separate(job.prompts, job.request.group_similar)
+        answer = (
+            self._detect(job) if max(map(len, groups)) == 1 else self._detect_parts(job, groups)
+        )
+        if _compares_masks(job):
+            answer = Answer(answer.detections().one_label_each()[: job.request.max_detections])
+        if job.request.make_exemplars:
+            answer.found.exemplars.extend(self._exemplars(job))
+        return answer if job.request.masks else Answer(replace(answer.found, rles=None))
+
+    def _detect_parts(self, job: Job, groups: list[list[Prompt]]) -> Answer:
+        parts, most = [part for group in groups for part in group], _most(job)
+        request = replace(
+            job.request,
+            prompts=tuple(parts),
+            masks=job.request.masks or _compares_masks(job),
+            max_detections=None,
+            one_label=False,
+        )
+        phrases = [ids for ids, group in zip(job.phrases, groups, strict=True) for _ in group]
+        answer = self._detect(replace(job, request=request, prompts=parts, phrases=phrases))
+        return Answer(selection.rejoin(answer.detections(), groups)[:most])
+
+    def _detect(self, job: Job) -> Answer:
         request, (width, height) = job.request, job.size
         found = Detections(
             width,
@@ -70,10 +95,7 @@ class Decoding:
             scores=np.array([item.score for item in objects], np.float32),
             prompt_indexes=np.array([item.prompt for item in objects], np.int32),
         )
-        answer = Answer(found, [item.rle for item in objects])
-        if _compares_masks(job):
-            answer = Answer(answer.detections().one_label_each()[: request.max_detections])
-        return answer if request.masks else Answer(replace(answer.found, rles=None))
+        return Answer(found, [item.rle for item in objects])
 
     def _detect_chunk(
         self, job: Job, chunk: Sequence[int], found: Detections, earlier: list[_Object]
@@ -117,9 +139,6 @@ class Decoding:
 
         found.best_scores[list(chunk)] = scores.max(1)
         found.warnings.extend(self._cap_warnings(job, chunk, scores))
-        if request.make_exemplars:
-            labels = (prompt.label for prompt in prompts)
-            found.exemplars.extend(map(self._exemplar, labels, geometry))
         return [
             _Object(float(scores[row, rank]), chunk[row], boxes[row, rank], rle)
             for row, rank, rle in zip(rows, ranks, rles, strict=True)
@@ -162,6 +181,14 @@ class Decoding:
             if scores[row].min() > thresholds[index]
             and not selection.means_this_object(job.prompts[index], request.group_similar)
         ]
+
+    def _exemplars(self, job: Job) -> Iterator[Exemplar]:
+        for prompts in prompting.chunks(job.prompts):
+            with self._turn:
+                geometry = prompting.encode_geometry(
+                    self._runner, prompts, job.pyramid, job.size, job.geometry
+                )
+            yield from map(self._exemplar, (prompt.label for prompt in prompts), geometry)
 
     def _exemplar(self, label: str, tokens: prompting.Tokens) -> Exemplar:
         features, real = (tensor.cpu() for tensor in tokens)

@@ -13,7 +13,7 @@ from typing import Unpack
 import numpy as np
 from PIL import Image
 
-from sam3_triton import images
+from sam3_triton import images, selection
 from sam3_triton.detections import Detections
 from sam3_triton.errors import InvalidInput
 from sam3_triton.limits import Limits
@@ -45,12 +45,18 @@ def segment_tiled(
     started = time.perf_counter()
     check_tile(tile)
     request = Request(b"", as_prompts(prompts), **options)
-    picture = images.load(image, limits)
+    data = images.read(image)  # once: it may be a pipe
+    with images.naming(image):
+        width, height = (
+            images.inspect(data, limits).size if isinstance(data, bytes) else data.shape[1::-1]
+        )
+        if len(tile_rects(width, height, tile)) == 1:  # or too many, which is said before decoding
+            return segmenter.segment(data, request.prompts, **options)
+        picture = images.load(data, limits)
     rects = tile_rects(*picture.size, tile)
-    if len(rects) == 1:
-        return segmenter.segment(image, request.prompts, **options)
 
-    asked = [_inside(prompt, picture) for prompt in request.prompts]
+    groups = selection.separate(request.prompts, request.group_similar)
+    asked = [_inside(part, picture) for group in groups for part in group]
     # "This object" has one answer, and the whole image gives it.
     tiled = [n for n, p in enumerate(asked) if p.text or p.exemplar or request.group_similar]
     portable = [_portable(segmenter, picture, asked[n], tile) for n in tiled]
@@ -104,6 +110,7 @@ def segment_tiled(
         semantic_rles=semantic,
         warnings=_warnings(answers, any(asked[n].boxes for n in tiled)),
     )
+    found = selection.rejoin(found, groups)
     found = (found.one_label_each() if request.one_label else found)[: request.max_detections]
     timings = {"total": round((time.perf_counter() - started) * 1000, 3)}
     return replace(found, rles=found.rles if request.masks else None, timings=timings)
