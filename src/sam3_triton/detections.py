@@ -8,14 +8,12 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from sam3_triton import rle
+from sam3_triton import doubles, rle
 from sam3_triton.errors import InvalidInput, SetupError
 from sam3_triton.exemplars import Exemplar
 
 if TYPE_CHECKING:
     import supervision
-
-SAME_OBJECT_IOU = 0.7
 
 
 @dataclass(frozen=True, eq=False)
@@ -79,17 +77,17 @@ class Detections:
 
     def distinct_rows(self) -> NDArray[np.int_]:
         """The rows that `one_label_each` keeps."""
-        rles = self._require_rles()
-        kept: list[int] = []
-        for row in np.argsort(-self.scores, kind="stable"):
-            others = np.array(kept, dtype=int)
-            rivals = others[
-                (self.prompt_indexes[others] != self.prompt_indexes[row])
-                & (box_iou(self.boxes[row, None], self.boxes[others])[0] > 0)
-            ]
-            if all(rle.iou(rles[row], rles[rival]) < SAME_OBJECT_IOU for rival in rivals):
-                kept.append(row)
-        return np.array(kept, dtype=int)
+        rles, order = self._require_rles(), np.argsort(-self.scores, kind="stable")
+        prompts, boxes = self.prompt_indexes[order], self.boxes[order]
+        if len(set(prompts.tolist())) < 2:
+            return order
+
+        def may_match(row: int, others: doubles.Rows) -> NDArray[np.bool_]:
+            near, box = boxes.take(others, 0), boxes[row]
+            sides = np.minimum(near[:, 2:], box[2:]) - np.maximum(near[:, :2], box[:2])
+            return (sides > 0).all(1) & (prompts[others] != prompts[row])
+
+        return order[doubles.distinct([rles[row] for row in order], may_match)]
 
     def to_dict(self) -> dict[str, Any]:
         """What `to_json` writes."""

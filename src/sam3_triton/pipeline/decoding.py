@@ -84,7 +84,7 @@ class Decoding:
         objects: list[_Object] = []
         for chunk in prompting.chunks(range(len(job.prompts))):
             # Out of pinned memory, which is never given back, so that this chunk can reuse it.
-            objects = [item._replace(rle=_unpinned(item.rle)) for item in objects]
+            objects = list(map(_unpinned, objects))
             objects += self._detect_chunk(job, chunk, found, objects)
             objects.sort(key=lambda item: -item.score)
             objects = objects[: _most(job)]
@@ -209,8 +209,10 @@ def _encode(
     return [known[pair] for pair in pairs]
 
 
-def _unpinned(text: memoryview) -> memoryview:
-    return text if isinstance(text.obj, bytes) else memoryview(bytes(text))
+def _unpinned(item: _Object) -> _Object:
+    if isinstance(item.rle.obj, bytes):
+        return item
+    return item._replace(rle=memoryview(bytes(item.rle)))
 
 
 def _compares_masks(job: Job) -> bool:
