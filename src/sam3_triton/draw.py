@@ -30,6 +30,7 @@ _PALETTE: tuple[Colour, ...] = (
 _MASK_OPACITY, _FAINT_OPACITY, _STRONG_OPACITY = 105, 50, 150  # of 255
 _SMALLEST_TEXT = 12  # pixels
 _LONGEST_LABEL = 60  # characters
+_PAINTED_AT_ONCE = 2_500_000  # pixels of one mask
 _BLUR_CELLS = 5  # along an object's longer side: too few to know a face or read a plate
 
 
@@ -46,13 +47,15 @@ def draw(
     semantic: bool = False,
     highlight: int | None = None,
     ids: Sequence[int] | None = None,
+    in_place: bool = False,
 ) -> Image.Image:
     """A copy of `image` with masks, and boxes with their labels and scores.
 
     `image` is the upright picture, as `images.load` gives it. `highlight` is the row of one object
     to stand out from the rest. With `ids`, each object shows its id and takes its colour from it.
+    `in_place` draws on an RGB `image` itself, which saves the memory of a copy.
     """
-    picture = _canvas(image, found)
+    picture = _canvas(image, found, in_place)
     size = _text_size(found)
     line = max(round(size / 8), 1)
     keys = found.prompt_indexes if ids is None else ids
@@ -103,13 +106,13 @@ def blur(image: Image.Image, found: Detections) -> Image.Image:
     return picture
 
 
-def _canvas(image: Image.Image, found: Detections) -> Image.Image:
+def _canvas(image: Image.Image, found: Detections, in_place: bool = False) -> Image.Image:
     if image.size != (found.width, found.height):
         raise InvalidInput(
             f"the picture is {image.width} x {image.height}, but the objects were found in one of "
             f"{found.width} x {found.height}; sam3_triton.images.load gives the upright picture"
         )
-    picture = image.convert("RGB")
+    picture = image if in_place and image.mode == "RGB" else image.convert("RGB")
     picture.info = {}  # a stale rotation, or a thumbnail of what was blurred, must not be saved
     return picture
 
@@ -134,11 +137,17 @@ def _tint(picture: Image.Image, counts: str, ink: Colour, opacity: int, line: in
     mask = Spans.from_rle(counts, picture.height)
     if (bounds := mask.bounds) is None:
         return
-    pixels = mask.painted(bounds)
-    outside = _grown(~np.pad(pixels, 1), line)[1:-1, 1:-1]
-    alpha = pixels * np.uint8(opacity)
-    alpha[pixels & outside] = 255
-    picture.paste(ink, bounds, Image.fromarray(alpha))
+    first, top, last, bottom = bounds
+    columns = max(_PAINTED_AT_ONCE // (bottom - top), 4 * line)
+    for left in range(first, last, columns):
+        # With a margin, so that the edge of a strip is not taken for the object's.
+        start, right = max(left - line, first), min(left + columns, last)
+        pixels = mask.painted((start, top, min(right + line, last), bottom))
+        outside = _grown(~np.pad(pixels, 1), line)[1:-1, 1:-1]
+        alpha = pixels * np.uint8(opacity)
+        alpha[pixels & outside] = 255
+        strip = Image.fromarray(alpha[:, left - start : right - start])
+        picture.paste(ink, (left, top, right, bottom), strip)
 
 
 def _grown(pixels: NDArray[np.bool_], reach: int) -> NDArray[np.bool_]:

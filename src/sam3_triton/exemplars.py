@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from sam3_triton.contract import MAX_BOXES
 from sam3_triton.errors import InvalidInput
+from sam3_triton.outputs import write_text
 
 FORMAT = "sam3-exemplar"
 VERSION = 1
@@ -66,7 +67,7 @@ class Exemplar:
             raise InvalidInput(f"cannot read {source}: {error}") from None
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        Path(path).write_text(self.to_json() + "\n")
+        write_text(Path(path), self.to_json() + "\n")
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Exemplar":

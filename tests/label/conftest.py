@@ -1,9 +1,12 @@
 import shutil
 
 import pytest
+from PIL import Image
+from support.labels import SHAPES
 from support.scenes import SCENES
 
 from sam3_triton.cli.main import main
+from sam3_triton.workflows.label import label_folder
 
 
 class Remembering:
@@ -39,6 +42,30 @@ def folder(tmp_path):
     for number in (1, 2, 5):
         shutil.copy(SCENES / f"scene{number}.png", path)
     return path
+
+
+@pytest.fixture(scope="session")
+def picture():
+    """A small scene, which differs for each number."""
+    with Image.open(SCENES / "scene1.png") as scene:
+        small = scene.convert("RGB").reduce(4)
+    return lambda number: small.rotate(number, fillcolor=small.getpixel((0, 0)))
+
+
+@pytest.fixture
+def inbox(tmp_path, picture):
+    path = tmp_path / "inbox"
+    path.mkdir()
+    for number in range(10):
+        picture(number).save(path / f"{number}.png")
+    return path
+
+
+@pytest.fixture
+def run(model, inbox, out):
+    """Labels the inbox, by default for YOLO."""
+    defaults = {"format": "yolo", "review": 0}
+    return lambda **options: label_folder(model, inbox, SHAPES[0], out, **defaults | options)
 
 
 @pytest.fixture

@@ -13,7 +13,7 @@ from support.labels import SHAPES, contents, mask_iou, read
 from support.pictures import oriented
 from support.scenes import SCENES
 
-from sam3_triton import Prompt, images, rle
+from sam3_triton import InvalidInput, Prompt, images, rle
 from sam3_triton.workflows.label import label_folder
 from sam3_triton.workflows.label.formats import WRITERS
 
@@ -69,7 +69,7 @@ def test_pycocotools_gets_the_masks_back(model, out, format, least):
 
 @pytest.mark.parametrize("format", ["coco", "coco-polygons", "yolo-seg", "yolo"])
 def test_supervision_gets_the_masks_back(model, out, format):
-    label_folder(model, SCENES, SHAPES, out, format=format)
+    label_folder(model, SCENES, SHAPES, out, format=format, val=0)
     dataset = supervision_dataset(format, SCENES, out)
     assert dataset.classes == SHAPES and len(dataset) == 6
     for path, theirs in dataset.annotations.items():
@@ -143,8 +143,8 @@ def test_the_split(model, folder, out):
     for split, count in (("train", 2), ("val", 1)):
         stems = [{p.stem for p in (out / kind / split).iterdir()} for kind in ("images", "labels")]
         assert stems[0] == stems[1] and len(stems[0]) == count
-    label_folder(model, folder, SHAPES, out, format="yolo-seg")
-    label_folder(model, folder, SHAPES, out.with_name("fresh"), format="yolo-seg")
+    label_folder(model, folder, SHAPES, out, format="yolo-seg", val=0)
+    label_folder(model, folder, SHAPES, out.with_name("fresh"), format="yolo-seg", val=0)
     assert contents(out) == contents(out.with_name("fresh")), "nothing of the old split is left"
     assert not (out / "images/train/scene1.png").samefile(folder / "scene1.png")
 
@@ -188,6 +188,13 @@ def test_exif_rotation(model, tmp_path, out, orientation, kind):
     with Image.open(out / "images" / name) as copy:  # as torchvision reads it: no rotation
         assert np.abs(np.asarray(copy) - np.asarray(upright, int)).mean() < 4
         assert not copy.getexif()
+
+
+@pytest.mark.parametrize("character", ["\x01", "\x1b", "\uffff"])
+def test_a_class_name_that_xml_cannot_hold_is_refused(model, folder, out, character):
+    with pytest.raises(InvalidInput, match=r"control character|U\+[0-9A-F]{4}"):
+        label_folder(model, folder, {f"a{character}b": "ring"}, out, format="label-studio")
+    assert not out.exists()
 
 
 def test_names_stay_text(model, folder, out):

@@ -10,7 +10,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 from PIL import Image, ImageFile
-from support.labels import SHAPES, contents, read
+from support.labels import SHAPES, contents, read, same_pixels
 from support.scenes import SCENES
 
 from sam3_triton import (
@@ -82,29 +82,36 @@ def test_the_walk(model, folder, out, tmp_path):
     names = [image["file_name"] for image in read(out / "annotations.json")["images"]]
     assert names == ["linked/scene2.PNG", "scene1.png", "scene5.png"]
     assert list(summary.skipped) == ["gone.png", "pipe.png"]
+    assert read(out / "summary.json")["ignored"] == {
+        "._scene1.png": "hidden",
+        "loop": "a folder met already",
+        "notes.txt": "not named as an image",
+    }
 
 
 def test_only_new_and_changed_images_are_asked_about(model, folder, out):
-    options = {"format": "yolo", "overlays": True}
+    options = {"format": "yolo", "val": 0, "overlays": True}
     label_folder(model, folder, SHAPES, out, **options)
-    shutil.copy(folder / "scene2.png", folder / "scene1.png")
-    (folder / "scene2.png").rename(folder / "new.png")
+    shutil.copy(SCENES / "scene3.png", folder / "scene1.png")
+    shutil.copy(SCENES / "scene4.png", folder / "new.png")
     model.calls = 0
-    assert label_folder(model, folder, SHAPES, out, **options).resumed == 1
+    assert label_folder(model, folder, SHAPES, out, **options).resumed == 2
     assert model.calls == 2
     label_folder(model, folder, SHAPES, out.with_name("fresh"), **options)
+    earlier = shutil.move(out / "replaced-1", out.parent)
     assert contents(out) == contents(out.with_name("fresh"))
+    assert same_pixels(f"{earlier}/images/train/scene1.png", SCENES / "scene1.png")
 
 
 def test_a_corrected_label_file_is_kept(model, folder, out):
-    label_folder(model, folder, SHAPES, out, format="yolo")
+    label_folder(model, folder, SHAPES, out, format="yolo", val=0)
     (out / "labels/train/scene1.txt").write_text("0 0.5 0.5 0.1 0.1\n")
     label_folder(model, folder, SHAPES, out, format="yolo")
     assert (out / "labels/train/scene1.txt").read_text() == "0 0.5 0.5 0.1 0.1\n"
 
 
 def test_a_copied_folder_keeps_its_answers_and_corrections(model, folder, out):
-    label_folder(model, folder, SHAPES, out, format="yolo", review=0)
+    label_folder(model, folder, SHAPES, out, format="yolo", val=0, review=0)
     (out / "labels/train/scene1.txt").write_text("0 0.5 0.5 0.1 0.1\n")
     before, model.calls = contents(out), 0
     for image in folder.iterdir():
@@ -116,17 +123,15 @@ def test_a_copied_folder_keeps_its_answers_and_corrections(model, folder, out):
 @pytest.mark.parametrize(
     ("change", "options"),
     [
-        (lambda image: shutil.copy(image.with_name("scene2.png"), image), {}),
-        (lambda image: shutil.copy(image, image.with_suffix(".jpg")), {}),
-        (lambda image: image.write_bytes(b""), {}),
-        (os.remove, {}),
+        (lambda image: shutil.copy(SCENES / "scene3.png", image), {}),
+        (os.remove, {"prune": True}),
         (str, {"format": "yolo-seg"}),
         (str, {"restart": True}),
     ],
-    ids=["changed", "namesake", "unreadable", "removed", "format", "restart"],
+    ids=["changed", "pruned", "format", "restart"],
 )
 def test_corrections_that_cannot_stay_are_moved_aside(model, folder, out, change, options, caplog):
-    given = {"format": "yolo", "review": 0}
+    given = {"format": "yolo", "val": 0, "review": 0}
     label_folder(model, folder, SHAPES, out, **given)
     (out / "labels/train/scene1.txt").write_text("0 0.5 0.5 0.1 0.1\n")
     (out / "data.yaml").write_text("mine")
@@ -194,8 +199,8 @@ def test_a_moved_run_resumes_and_a_newer_one_is_refused(model, folder, out):
     folder, out = folder.rename(folder.with_name("a")), out.rename(out.with_name("b"))
     assert label_folder(model, folder, SHAPES, out).resumed == 3
     with closing(sqlite3.connect(out / ".sam3-label" / "run.sqlite")) as database:
-        database.execute("PRAGMA user_version = 2")
-    with pytest.raises(InvalidInput, match="format version 2"):
+        database.execute("PRAGMA user_version = 3")
+    with pytest.raises(InvalidInput, match="format version 3"):
         label_folder(model, folder, SHAPES, out)
 
 
@@ -237,6 +242,25 @@ def test_an_output_inside_the_input_is_not_labelled(model, folder):
         "review.html",
         "labels/mine.txt",
     }
+
+
+@pytest.mark.parametrize("place", ["day2", "day2/morning"])
+def test_an_output_that_holds_inputs_is_refused_at_once(model, folder, tmp_path, place):
+    (folder / place).mkdir(parents=True)
+    (folder / "scene1.png").rename(folder / place / "scene1.png")
+    (tmp_path / "link").symlink_to(folder / "day2")
+    before = sorted(folder.rglob("*"))
+    for output in (folder / "day2", tmp_path / "link"):
+        with pytest.raises(InvalidInput, match=f"holds images of the input, such as {place}/"):
+            label_folder(model, folder, SHAPES, output)
+    assert sorted(folder.rglob("*")) == before
+
+
+def test_images_that_arrive_in_the_output_are_listed(model, folder):
+    label_folder(model, folder, SHAPES, folder / "out", overlays=True, review=0)
+    shutil.copy(SCENES / "scene3.png", folder / "out/late.png")
+    summary = label_folder(model, folder, SHAPES, folder / "out", overlays=True, review=0)
+    assert (summary.images, summary.ignored) == (3, {"out/late.png": "in the output folder"})
 
 
 def test_a_failure_skips_one_image_and_the_next_run_mends_it(model, folder, out):

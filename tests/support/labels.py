@@ -4,6 +4,7 @@ import contextlib
 import io
 import json
 
+from PIL import Image
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
@@ -25,6 +26,25 @@ def contents(folder):
         for path in files
         if ".sam3-label" not in path.parts
     }
+
+
+def same_pixels(first, second):
+    with Image.open(first) as one, Image.open(second) as other:
+        return one.convert("RGB").tobytes() == other.convert("RGB").tobytes()
+
+
+def yolo_splits(out):
+    """Each image's split by its stem, once it is sure that each is in one, beside its labels."""
+    images, labels = (
+        sorted((path.stem, path.parent.name) for path in out.glob(f"{kind}/*/*"))
+        for kind in ("images", "labels")
+    )
+    assert images == labels and len(dict(images)) == len(images)
+    return dict(images)
+
+
+def coco_ids(out):
+    return {image["file_name"]: image["id"] for image in read(out / "annotations.json")["images"]}
 
 
 def mask_iou(first, second):

@@ -28,7 +28,10 @@ def label(
     min_area: labelling.MinArea = 0,
     max_detections: asking.MaxDetections = None,
     tile: asking.Tile = None,
-    val: Annotated[float, Option(help="For YOLO: the share of images to hold out, like 0.2.")] = 0,
+    val: Annotated[
+        float | None,
+        Option(help="For YOLO: the share of images to hold out.", show_default="0.1, or as before"),
+    ] = None,
     overlays: Annotated[
         bool, Option("--overlays", help="Also draw the labels on every image.")
     ] = False,
@@ -36,6 +39,9 @@ def label(
         bool, Option("--copy-images", help="Put upright copies in images/, as YOLO always does.")
     ] = False,
     review: Annotated[int, Option(help="The least confident images to show for review.")] = IMAGES,
+    prune: Annotated[
+        bool, Option("--prune", help="Delete the labels and copies of images whose file is gone.")
+    ] = False,
     restart: Annotated[
         bool, Option("--restart", help="Discard the run in the output folder, and its files.")
     ] = False,
@@ -85,6 +91,7 @@ def label(
                 overlays=overlays,
                 copy_images=copy_images,
                 review=review,
+                prune=prune,
                 restart=restart,
                 concurrency=concurrency,
                 progress=progress,
@@ -115,9 +122,19 @@ def _report(summary: Summary, as_json: bool) -> None:
     counts = {
         "with no objects": summary.empty,
         "from an earlier run": summary.resumed,
+        "kept without their source (--prune deletes them)": summary.kept_without_source,
     }
     notes = "".join(f", {count:,} {what}" for what, count in counts.items() if count)
     log.info(f"Images labelled in {summary.seconds:.1f} s: {summary.images:,}{notes}.")
+    if summary.splits:
+        log.info(f"Splits: {', '.join(f'{n:,} {name}' for name, n in summary.splits.items())}.")
+    if summary.pruned:
+        log.info(f"Images pruned, since their files are gone: {summary.pruned:,}.")
+    if summary.left_out:
+        log.warning(
+            f"Images left out until their files return: {summary.left_out:,}. "
+            "Their labels stay stored; --prune deletes them."
+        )
     log.info(f"Wrote {summary.output}. Check it in {summary.output / 'review.html'}")
     if summary.skipped:
         log.warning(f"Files skipped: {len(summary.skipped):,}. summary.json gives the reasons.")

@@ -6,12 +6,16 @@ from pathlib import Path
 from typing import Any
 
 
+def checksum(data: bytes) -> str:
+    return f"{zlib.crc32(data):08x}"
+
+
 def file_checksum(path: Path) -> str:
-    checksum = 0
+    total = 0
     with path.open("rb") as file:
         while block := file.read(1 << 16):
-            checksum = zlib.crc32(block, checksum)
-    return f"{checksum:08x}"
+            total = zlib.crc32(block, total)
+    return f"{total:08x}"
 
 
 class Summing(io.RawIOBase):

@@ -1,22 +1,33 @@
-"""Finding a folder's images, and giving each a name of its own among the outputs."""
+"""Finding a folder's images."""
 
-import hashlib
-import logging
 import os
-from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Set
 from pathlib import Path
+from typing import NamedTuple
 
 from sam3_triton.errors import InvalidInput
-from sam3_triton.workflows.label.store import STATE_FOLDER
-
-log = logging.getLogger(__name__)
+from sam3_triton.workflows.label.database import STATE_FOLDER
+from sam3_triton.workflows.label.layout import is_run_folder
 
 SUFFIXES = (
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".mpo", ".png", ".webp", ".bmp"),
     *(".tif", ".tiff", ".gif", ".avif", ".heic", ".heif"),
 )
-_LONGEST_STEM = 200  # bytes; file systems allow 255
+
+
+class Walk(NamedTuple):
+    """Paths within the folder."""
+
+    names: list[str]  # of the images, sorted
+    unlisted: dict[str, str]  # why a subfolder could not be listed
+    ignored: dict[str, str]  # why a file or a subfolder was left out
+    in_output: list[str]  # images in the run's own output folder, where a run puts none
+
+    def with_known(self, known: Set[str]) -> "Walk":
+        """Of those in the output folder, the ones that a run has labelled stay inputs."""
+        names = sorted([*self.names, *known & set(self.in_output)])
+        others = {name: "in the output folder" for name in self.in_output if name not in known}
+        return Walk(names, self.unlisted, dict(sorted((self.ignored | others).items())), [])
 
 
 def check_folder(folder: Path) -> None:
@@ -24,68 +35,46 @@ def check_folder(folder: Path) -> None:
         raise InvalidInput(f"{folder} {'is not a folder' if folder.exists() else 'does not exist'}")
 
 
-def find_images(folder: Path) -> tuple[list[str], dict[str, str]]:
-    """The images' sorted paths within `folder`, and why any subfolder could not be listed."""
+def find_images(folder: Path, output: Path | None = None) -> Walk:
     check_folder(folder)
-    names: list[str] = []
-    unlisted: dict[str, str] = {}
-    others: Counter[str] = Counter()
+    walk = Walk([], {}, {}, [])
     visited = set()
+    own = output.resolve() if output else None
+    if own and folder.resolve().is_relative_to(own):
+        own = None
 
     def note(error: OSError) -> None:
         name = Path(error.filename).relative_to(folder).as_posix()
-        unlisted[name] = f"cannot list the folder: {error.strerror}"
+        walk.unlisted[name] = f"cannot list the folder: {error.strerror}"
 
     for root, subfolders, files in os.walk(folder, onerror=note, followlinks=True):
         place, real = Path(root).relative_to(folder), Path(root).resolve()
         is_output = bool(place.parts) and STATE_FOLDER in subfolders
-        if is_output:
-            log.info("Leaving out %s: it holds the output of a labelling run.", root)
-        if is_output or real in visited:
+        is_own = own is not None and real.is_relative_to(own)
+        ignored = {} if is_own else walk.ignored
+        if real in visited or (is_output and real != own):
+            why = "the output of a labelling run" if is_output else "a folder met already"
+            ignored[place.as_posix()] = why
             subfolders.clear()
             continue
         visited.add(real)
-        shown = (name for name in subfolders if not name.startswith(".") and name != "__MACOSX")
-        # Links come last, so that a folder with a link beside it keeps its own name.
-        subfolders[:] = sorted(shown, key=lambda name: (Path(root, name).is_symlink(), name))
         prefix = "".join(f"{part}/" for part in place.parts)
-        for name in files:
-            if name.startswith("."):
-                continue
+        hidden = {name for name in (*subfolders, *files) if name[0] == "." or name == "__MACOSX"}
+        ignored |= {prefix + name: "hidden" for name in hidden}
+        written = set(filter(is_run_folder, subfolders)) if is_output else set()
+        # Links come last, so that a folder with a link beside it keeps its own name.
+        subfolders[:] = sorted(
+            set(subfolders) - hidden - written,
+            key=lambda name: (Path(root, name).is_symlink(), name),
+        )
+        for name in set(files) - hidden:
             if name.lower().endswith(SUFFIXES):
-                names.append(prefix + name)
+                (walk.in_output if is_own else walk.names).append(prefix + name)
             else:
-                others[Path(name).suffix.lower() or "no suffix"] += 1
-    if others:
-        kinds = ", ".join(f"{suffix} ({count:,})" for suffix, count in others.most_common(5))
-        log.info("Leaving out files that are not named as images: %s.", kinds)
-    if not names:
-        cause = next(iter(unlisted.values()), f"no file ends in {', '.join(SUFFIXES)}")
-        raise InvalidInput(f"{folder} has no images: {cause}")
-    return sorted(names), unlisted
+                ignored[prefix + name] = "not named as an image"
+    return walk._replace(names=sorted(walk.names), in_output=sorted(walk.in_output))
 
 
-class Stems:
-    """Paths without their suffix. They differ even when flattened, and when case is ignored."""
-
-    def __init__(self, names: Sequence[str]) -> None:
-        counts = Counter(map(_likeness, names))
-        self._shared = {likeness for likeness, count in counts.items() if count > 1}
-
-    def of(self, name: str) -> str:
-        stem = name.rpartition(".")[0]
-        if len(os.fsencode(flatten(stem))) > _LONGEST_STEM:
-            return f"{stem.rpartition('/')[2][:40]}-{digest(name)}"
-        return f"{stem}-{digest(name)}" if _likeness(name) in self._shared else stem
-
-
-def flatten(stem: str) -> str:
-    return stem.replace("/", "__")
-
-
-def digest(name: str) -> str:
-    return hashlib.sha256(os.fsencode(name)).hexdigest()[:12]
-
-
-def _likeness(name: str) -> str:
-    return flatten(name.rpartition(".")[0]).casefold()
+def no_images(folder: Path, walk: Walk) -> InvalidInput:
+    cause = next(iter(walk.unlisted.values()), f"no file ends in {', '.join(SUFFIXES)}")
+    return InvalidInput(f"{folder} has no images: {cause}")

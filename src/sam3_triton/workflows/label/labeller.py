@@ -13,9 +13,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
-from PIL import Image
 
-from sam3_triton import images
 from sam3_triton.detections import Detections
 from sam3_triton.errors import InvalidInput, ServerError, ServerUnavailable
 from sam3_triton.limits import Limits
@@ -191,13 +189,6 @@ def read_file(path: Path) -> bytes:
         return path.read_bytes()
     except OSError as error:
         raise Unusable(f"cannot read it: {error.strerror}") from None
-
-
-def decode(data: bytes) -> Image.Image:
-    try:
-        return images.load(data, LOCAL_LIMITS)
-    except InvalidInput as error:
-        raise Unusable(str(error)) from None
 
 
 def check_whole(name: str, value: int, least: int, most: float = float("inf")) -> None:

@@ -4,17 +4,19 @@ import base64
 import bisect
 import io
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from html import escape
-from pathlib import Path
+from operator import itemgetter
 
 import numpy as np
 from PIL import Image
 
 from sam3_triton import draw, rle
 from sam3_triton.detections import Detections
-from sam3_triton.workflows.label.labeller import Unusable, decode, read_file
+from sam3_triton.workflows.label.labeller import Unusable
+from sam3_triton.workflows.label.sources import Page
+from sam3_triton.workflows.label.store import Entry
 from sam3_triton.workflows.label.summary import Summary
 
 IMAGES = 48
@@ -41,31 +43,30 @@ class Shortlist:
 
     def __init__(self, size: int) -> None:
         self._size = size
-        self._unsure: list[tuple[float, str]] = []
-        self._empty: list[tuple[float, str]] = []
+        self._unsure: list[tuple[float, Entry]] = []
+        self._empty: list[tuple[float, Entry]] = []
 
-    def add(self, name: str, found: Detections) -> None:
+    def add(self, entry: Entry, found: Detections) -> None:
         if len(found):
-            bisect.insort(self._unsure, (float(found.scores.min()), name))
+            bisect.insort(self._unsure, (float(found.scores.min()), entry), key=itemgetter(0))
             del self._unsure[self._size :]
         else:
-            bisect.insort(self._empty, (-float(found.best_scores.max()), name))
+            bisect.insort(self._empty, (-float(found.best_scores.max()), entry), key=itemgetter(0))
             del self._empty[(self._size + 3) // 4 :]
 
     @property
-    def unsure(self) -> list[str]:
-        return [name for _, name in self._unsure]
+    def unsure(self) -> list[Entry]:
+        return [entry for _, entry in self._unsure]
 
     @property
-    def empty(self) -> list[str]:
-        return [name for _, name in self._empty]
+    def empty(self) -> list[Entry]:
+        return [entry for _, entry in self._empty]
 
 
-def card(folder: Path, name: str, found: Detections) -> str:
+def card(name: str, read: Callable[[], Page], found: Detections) -> str:
     painted = _affordable(found)
     try:
-        thumbnail = _thumbnail(decode(read_file(folder / name)), found, painted)
-        data = base64.b64encode(thumbnail).decode()
+        data = base64.b64encode(_thumbnail(read(), found, painted)).decode()
         picture = f'<img alt="{escape(name)}" src="data:image/jpeg;base64,{data}">'
     except Unusable as error:
         picture = f"<p>No picture: {escape(str(error))}</p>"
@@ -128,11 +129,9 @@ def _affordable(found: Detections) -> set[int]:
     return {*rows[:1].tolist(), *rows[spent <= _MASK_BYTES].tolist()}
 
 
-def _thumbnail(picture: Image.Image, found: Detections, painted: set[int]) -> bytes:
-    if picture.size != (found.width, found.height):
-        raise Unusable("the file has changed")
-    scale = min(_SIDE / max(picture.size), 1)
-    width, height = (max(round(side * scale), 1) for side in picture.size)
+def _thumbnail(source: Page, found: Detections, painted: set[int]) -> bytes:
+    scale = min(_SIDE / max(found.width, found.height), 1)
+    width, height = (max(round(side * scale), 1) for side in (found.width, found.height))
     small = replace(
         found,
         width=width,
@@ -140,6 +139,7 @@ def _thumbnail(picture: Image.Image, found: Detections, painted: set[int]) -> by
         boxes=found.boxes * np.float32(scale),
         rles=list(_sampled(found, painted, width, height)),
     )
+    picture = source.at_least(scale)
     picture = picture.resize((width, height), Image.Resampling.BILINEAR, reducing_gap=1.5)
     weakest = int(found.scores.argmin()) if len(found) else None
     data = io.BytesIO()

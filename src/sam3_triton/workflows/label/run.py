@@ -1,43 +1,31 @@
-"""A labelling run. Kept and new answers take the same path out, so resuming changes nothing."""
+"""A labelling run: its checks, and its steps in order."""
 
-import hashlib
-import json
 import logging
 import os
 import time
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack, closing
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Sequence
+from contextlib import closing
 from pathlib import Path
-from typing import Any
 
 from sam3_triton.errors import InvalidInput
 from sam3_triton.request import Segmenter
 from sam3_triton.workflows.classes import Classes, ClassesLike
 from sam3_triton.workflows.label import review as sheet
-from sam3_triton.workflows.label.files import Stems, digest, find_images
+from sam3_triton.workflows.label.darkroom import Darkroom
+from sam3_triton.workflows.label.database import STATE_FOLDER
+from sam3_triton.workflows.label.export import Export, Progress
+from sam3_triton.workflows.label.files import Walk, find_images, no_images
 from sam3_triton.workflows.label.formats import WRITERS, Format
-from sam3_triton.workflows.label.formats.base import Dataset, Item, Writer
-from sam3_triton.workflows.label.formats.pictures import Overlays, is_turned_jpeg
-from sam3_triton.workflows.label.labelled import Labelled
-from sam3_triton.workflows.label.labeller import (
-    CONCURRENCY,
-    Labeller,
-    Settings,
-    Unusable,
-    check_whole,
-    read_file,
-)
-from sam3_triton.workflows.label.store import STATE_FOLDER, Store, in_the_way
+from sam3_triton.workflows.label.formats.base import Dataset
+from sam3_triton.workflows.label.formats.pictures import Overlays
+from sam3_triton.workflows.label.inventory import Inventory
+from sam3_triton.workflows.label.labeller import CONCURRENCY, Labeller, Settings, check_whole
+from sam3_triton.workflows.label.store import Store
 from sam3_triton.workflows.label.summary import Summary
+from sam3_triton.workflows.label.written import in_the_way
 
 log = logging.getLogger(__name__)
-
-Progress = Callable[[int, int], None]  # images done, images in all
-_TURNED = (
-    "stored with an EXIF rotation. The labels fit the upright picture; for a reader that ignores "
-    "the rotation, such as torchvision's CocoDetection, add --copy-images"
-)
 
 
 def label_folder(
@@ -52,10 +40,11 @@ def label_folder(
     min_area: int = 0,
     max_detections: int | None = None,
     tile: int | None = None,
-    val: float = 0.0,
+    val: float | None = None,
     overlays: bool = False,
     copy_images: bool = False,
     review: int = sheet.IMAGES,
+    prune: bool = False,
     restart: bool = False,
     concurrency: int = CONCURRENCY,
     progress: Progress | None = None,
@@ -69,16 +58,13 @@ def label_folder(
     settings = Settings(Classes.of(classes), conf, one_label, min_area, max_detections, tile)
     _check_format(format, val)
     check_whole("review", review, 0, 2000)
-    names, unlisted = find_images(folder)
+    walk = find_images(folder, output)
+    if not (output / STATE_FOLDER).exists():
+        _check_first_run(folder, output, walk)
     labeller = Labeller(segmenter, settings, concurrency)
-    class_names = settings.classes.names
-    dataset = Dataset(
-        class_names,
-        model=Path(labeller.model.checkpoint).name,
-        folder_name=folder.resolve().name,
-        validation=_held_out(names, val),
-        copy_images=copy_images or format.startswith("yolo"),
-    )
+    class_names, is_yolo = settings.classes.names, format.startswith("yolo")
+    model = Path(labeller.model.checkpoint).name
+    dataset = Dataset(class_names, model, folder.resolve(), copy_images or is_yolo)
     writers = [WRITERS[format](dataset), *[Overlays(dataset)] * overlays]
     targets = ["summary.json", "review.html", *(name for w in writers for name in w.targets)]
     described = settings.describe(labeller.model)
@@ -86,127 +72,59 @@ def label_folder(
         output, described, dict.fromkeys(class_names, 0), dict.fromkeys(class_names, 0)
     )
 
-    with closing(_open_store(folder, output, targets)) as store:
+    with closing(_open_store(folder, output, targets)) as store, closing(Darkroom()) as darkroom:
+        inventory = Inventory(folder, store, labeller, darkroom)
+        walk = walk.with_known({entry.name for entry in inventory.entries})
+        # A folder that is not mounted looks empty too, so an empty one never deletes anything.
+        goes_on = dataset.copy_images and not prune and not restart
+        if not walk.names and not (goes_on and any(map(inventory.copy_of, inventory.entries))):
+            raise no_images(folder, walk)
+        if not restart:
+            store.adopt(folder, described)
+        summary.ignored = walk.ignored
+        _log_ignored(walk)
+        found, unreadable = inventory.survey(walk.names, compare=dataset.copy_images)
         if restart:
-            store.discard()
-        store.adopt(folder, described)
-        run = _Run(folder, labeller, store, writers, Stems(names), summary, sheet.Shortlist(review))
-        for name, reason in unlisted.items():
-            run.skip(name, reason)
-        run.label_all(names, progress or (lambda done, total: None))
-        run.report()
+            inventory.restart(found)
+            store.adopt(folder, described)
+        inventory.update(found)
+        if prune:
+            summary.pruned = inventory.prune(walk.unlisted | unreadable)
+        if is_yolo:
+            inventory.split(val)
+
+        export = Export(inventory, writers, summary, sheet.Shortlist(review))
+        for name, reason in (walk.unlisted | unreadable).items():
+            export.skip(name, reason)
+        export.write_labels(progress or (lambda done, total: None))
+        export.write_report()
     summary.seconds = time.perf_counter() - started
     return summary
 
 
-@dataclass(frozen=True)
-class _Done:
-    labelled: Labelled
-    resumed: bool
-    prepared: list[Any]  # for each writer
-
-
-@dataclass(frozen=True)
-class _Run:
-    folder: Path
-    labeller: Labeller
-    store: Store
-    writers: Sequence[Writer]
-    stems: Stems
-    summary: Summary
-    shortlist: sheet.Shortlist
-
-    def label_all(self, names: Sequence[str], progress: Progress) -> None:
-        progress(0, len(names))
-        with ExitStack() as stack:
-            adders = [stack.enter_context(writer.collect(self.store)) for writer in self.writers]
-            outcomes = stack.enter_context(self.labeller.map(self._attempt, names))
-            for count, (name, outcome) in enumerate(zip(names, outcomes, strict=True), 1):
-                if isinstance(outcome, str):
-                    self.skip(name, outcome)
-                else:
-                    for add, prepared in zip(adders, outcome.prepared, strict=True):
-                        add(prepared)
-                    self._count(name, outcome)
-                progress(count, len(names))
-        for writer in self.writers:
-            self.store.prune(writer.owner)
-
-    def skip(self, name: str, reason: str) -> None:
-        log.warning("Skipped %s: %s", self.folder / name, reason)
-        self.summary.skipped[name] = reason
-
-    def report(self) -> None:
-        with self.store.writing("summary.json", "report") as file:
-            file.write(f"{json.dumps(self.summary.to_dict(), indent=2)}\n".encode())
-        unsure = self.shortlist.unsure
-        with self.labeller.map(self._card, unsure + self.shortlist.empty) as results:
-            cards = list(results)
-        with self.store.writing("review.html", "report") as file:
-            file.write(sheet.page(self.summary, cards[: len(unsure)], cards[len(unsure) :]))
-
-    def _attempt(self, name: str) -> _Done | str:
-        """The image's outputs, or why it has none."""
-        path = self.folder / name
-        try:
-            labelled, content, resumed = self._answer(name, path)
-            item = Item(name, self.stems.of(name), path, content, labelled, self.store)
-            return _Done(labelled, resumed, [writer.prepare(item) for writer in self.writers])
-        except Unusable as error:
-            return str(error)
-
-    def _answer(self, name: str, path: Path) -> tuple[Labelled, str, bool]:
-        """The image's objects, a hash of its file, and whether an earlier run had asked."""
-        stamp, kept = _stamp(path), self.store.get(name)
-        if kept is None or kept.stamp != stamp:
-            data = read_file(path)
-            content = hashlib.sha256(data).hexdigest()[:32]
-            if kept is None or kept.content != content:
-                found = self.labeller.label(data)
-                labelled = Labelled(found, found.areas.tolist(), is_turned_jpeg(data))
-                self.store.put(name, stamp, content, labelled.to_bytes())
-                return labelled, content, False
-            self.store.restamp(name, stamp)  # only copied or touched
-        names = self.labeller.settings.classes.names
-        return Labelled.from_bytes(kept.answer, names), kept.content, True
-
-    def _count(self, name: str, done: _Done) -> None:
-        self.summary.add(done.labelled.found)
-        self.summary.resumed += done.resumed
-        if done.labelled.turned and not self.writers[0].dataset.copy_images:
-            self.summary.warnings[_TURNED] += 1
-        self.shortlist.add(name, done.labelled.found)
-
-    def _card(self, name: str) -> str:
-        if (kept := self.store.get(name)) is None:
-            return ""
-        labelled = Labelled.from_bytes(kept.answer, self.labeller.settings.classes.names)
-        return sheet.card(self.folder, name, labelled.found)
-
-
-def _stamp(path: Path) -> str:
-    try:
-        status = path.stat()
-    except OSError as error:
-        raise Unusable(f"cannot read it: {error.strerror}") from None
-    return f"{status.st_size} {status.st_mtime_ns}"
-
-
-def _check_format(format: str, val: float) -> None:
+def _check_format(format: str, val: float | None) -> None:
     if format not in WRITERS:
         raise InvalidInput(f"format is {format!r}; it must be one of {', '.join(WRITERS)}")
-    if not 0 <= val < 1:
+    if val is not None and not 0 <= val < 1:
         raise InvalidInput(f"val is {val!r}; it is a share of the images, from 0 to below 1")
     if val and not format.startswith("yolo"):
         raise InvalidInput(f"val splits the formats yolo and yolo-seg, not {format}")
 
 
-def _held_out(names: Sequence[str], share: float) -> frozenset[str]:
-    """Chosen by a hash of the name, so that more images move few of the old ones."""
-    if not share:
-        return frozenset()
-    count = min(max(round(len(names) * share), 1), len(names) - 1)
-    return frozenset(sorted(names, key=digest)[:count])
+def _check_first_run(folder: Path, output: Path, walk: Walk) -> None:
+    if walk.in_output:
+        raise InvalidInput(
+            f"the output {output} holds images of the input, such as {walk.in_output[0]}, and "
+            "nothing in an output folder is labelled; choose a new or empty folder"
+        )
+    if not walk.names:
+        raise no_images(folder, walk)
+
+
+def _log_ignored(walk: Walk) -> None:
+    for reason, count in Counter(walk.ignored.values()).items():
+        example = next(name for name, why in walk.ignored.items() if why == reason)
+        log.info("Ignoring %s (%s), such as %s.", f"{count:,}", reason, example)
 
 
 def _is_taken(path: Path) -> bool:
@@ -223,13 +141,13 @@ def _open_store(folder: Path, output: Path, targets: Sequence[str]) -> Store:
     holder = inputs.relative_to(outputs).parts[0] if inputs.is_relative_to(outputs) else None
     store = Store(output) if (output / STATE_FOLDER).exists() else None
     try:
-        if holder and (holder in targets or (store and store.owns(holder))):
+        if holder and (holder in targets or (store and store.written.owns(holder))):
             raise InvalidInput(
                 f"labelling into {output} writes to {output / holder}, where the input is; "
                 "choose another output folder"
             )
         for target in targets:
-            if _is_taken(output / target) and not (store and store.owns(target)):
+            if _is_taken(output / target) and not (store and store.written.owns(target)):
                 raise in_the_way(output / target)
     except BaseException:
         if store:

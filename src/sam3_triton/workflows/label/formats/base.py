@@ -2,52 +2,55 @@
 
 import json
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO, ClassVar
 
 from PIL import Image
 
+from sam3_triton.workflows.label import layout
 from sam3_triton.workflows.label.labelled import Labelled
-from sam3_triton.workflows.label.labeller import decode, read_file
-from sam3_triton.workflows.label.store import Store
+from sam3_triton.workflows.label.labeller import Unusable
+from sam3_triton.workflows.label.sources import Page
+from sam3_triton.workflows.label.store import Entry, Store
+from sam3_triton.workflows.label.written import File, Written
 
 Add = Callable[[Any], None]
+Fill = Callable[[BinaryIO], object]
 
 
 @dataclass(frozen=True)
 class Dataset:
     class_names: list[str]
     model: str
-    folder_name: str  # of the input folder
-    validation: frozenset[str]  # the names of the images that are held out
+    folder: Path  # of the input
     copy_images: bool
 
 
-@dataclass(eq=False)
+@dataclass(frozen=True, eq=False)
 class Item:
     """One labelled image on its way out."""
 
-    name: str  # its path within the input folder
-    stem: str  # that without the suffix, and like no other
-    path: Path
-    stamp: str  # changes when the file does
+    entry: Entry
+    stem: str  # its name without the suffix, and like no other
     labelled: Labelled
-    store: Store
-    _picture: Image.Image | None = None
+    written: Written
+    read: Callable[[], Page]  # only if a format needs it
 
     def picture(self) -> Image.Image:
-        """Upright. Decoded only if a format needs it."""
-        if self._picture is None:
-            self._picture = decode(read_file(self.path))
-        return self._picture
+        """Upright, and the caller's to draw on."""
+        picture, found = self.read().picture(), self.labelled.found
+        if picture.size != (found.width, found.height):
+            raise Unusable("its size has changed since it was labelled")
+        return picture
 
 
 class Writer:
     """Writes as the answers arrive, so that little is held in memory or left for the end."""
 
     owner: ClassVar[str]  # formats with the same owner replace each other's files
+    kinds: ClassVar[tuple[str, ...]] = ("images", "pages")  # of the files about one image
     targets: tuple[str, ...]  # the files and folders that it makes at the top of the output
 
     def __init__(self, dataset: Dataset) -> None:
@@ -63,9 +66,23 @@ class Writer:
         yield lambda prepared: None
 
     def write(
-        self, item: Item, path: str, write: Callable[[BinaryIO], object], variant: str = ""
-    ) -> None:
-        item.store.write_once(path, self.owner, f"{item.name!a} {item.stamp} {variant}", write)
+        self, item: Item, kind: str, make: Callable[[], tuple[str, Fill]], variant: str = ""
+    ) -> str:
+        """The path of this image's file of that kind. `make` gives its suffix and what fills it,
+        unless an earlier run has written it."""
+        entry = item.entry
+        place = layout.place(kind, item.stem, entry.split)
+        file = File(place, self.owner, entry.id, kind, f"{entry.version} {variant}")
+        if path := item.written.reuse(file):
+            return path
+        suffix, fill = make()
+        with item.written.writing(file._replace(path=place + suffix)) as out:
+            fill(out)
+        return place + suffix
+
+    def writing(self, store: Store, path: str) -> AbstractContextManager[BinaryIO]:
+        """A file about all the images."""
+        return store.written.writing(File(path, self.owner))
 
 
 class JsonList:

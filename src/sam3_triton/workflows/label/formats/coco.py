@@ -9,9 +9,9 @@ from typing import Any
 from sam3_triton import polygons
 from sam3_triton.workflows.label.formats.base import Add, Dataset, Item, JsonList, Writer, to_json
 from sam3_triton.workflows.label.formats.pictures import place_image
-from sam3_triton.workflows.label.store import Store
+from sam3_triton.workflows.label.store import Entry, Store
 
-Prepared = tuple[dict[str, Any], list[tuple[dict[str, Any], bytes]]]  # image; objects and masks
+Prepared = tuple[Entry, dict[str, Any], list[tuple[dict[str, Any], bytes]]]  # objects, with masks
 
 
 class Coco(Writer):
@@ -36,23 +36,25 @@ class Coco(Writer):
                 "score": round(float(found.scores[row]), 6),
             }
             objects.append((annotation, self._segmentation(counts, found.height, found.width)))
-        return {"file_name": name, "width": found.width, "height": found.height}, objects
+        size = {"width": found.width, "height": found.height}
+        return item.entry, {"id": item.entry.id, "file_name": name, **size}, objects
 
     @contextmanager
     def collect(self, store: Store) -> Iterator[Add]:
         info = {"description": f"Model-labelled by sam3-triton with {self.dataset.model}"}
         categories = [{"id": n, "name": name} for n, name in enumerate(self.dataset.class_names, 1)]
         with (
-            store.writing("annotations.json", self.owner) as file,
-            tempfile.TemporaryFile(dir=store.scratch) as spool,
+            self.writing(store, "annotations.json") as file,
+            tempfile.TemporaryFile(dir=store.database.folder) as spool,
         ):
             annotations, images = JsonList(file), JsonList(spool)
 
             def add(prepared: Prepared) -> None:
-                image, objects = prepared
-                images.add(to_json({"id": images.count + 1, **image}))
-                for annotation, segmentation in objects:
-                    ids = {"id": annotations.count + 1, "image_id": images.count}
+                entry, image, objects = prepared
+                images.add(to_json(image))
+                first = store.number_objects(entry, len(objects))
+                for number, (annotation, segmentation) in enumerate(objects, first):
+                    ids = {"id": number, "image_id": entry.id}
                     head = to_json(ids | annotation)[:-1]
                     annotations.add(head, b',"segmentation":', segmentation, b"}")
 

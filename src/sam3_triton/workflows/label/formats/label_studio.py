@@ -1,6 +1,8 @@
 """Label Studio tasks with predictions, and the labelling interface that matches them."""
 
 import os
+import posixpath
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -12,12 +14,14 @@ from numpy.typing import NDArray
 
 from sam3_triton import draw
 from sam3_triton.detections import Detections
+from sam3_triton.errors import InvalidInput
 from sam3_triton.workflows.label.formats.base import Add, Dataset, Item, JsonList, Writer, to_json
 from sam3_triton.workflows.label.formats.pictures import place_image
 from sam3_triton.workflows.label.store import Store
 
 _LOCAL_FILES = "/data/local-files/?d="
 _LENGTH_BITS = 16
+_NOT_IN_XML = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]")  # even escaped
 
 
 class LabelStudio(Writer):
@@ -25,14 +29,20 @@ class LabelStudio(Writer):
 
     def __init__(self, dataset: Dataset, as_masks: bool) -> None:
         super().__init__(dataset)
+        for name in dataset.class_names:
+            if wrong := _NOT_IN_XML.search(name):
+                raise InvalidInput(
+                    f"the class {name!r} holds U+{ord(wrong[0]):04X}, which label_config.xml cannot"
+                )
         self._as_masks = as_masks
         self._tag = "BrushLabels" if as_masks else "RectangleLabels"
         self.targets = ("tasks.json", "label_config.xml", *["images"] * dataset.copy_images)
 
     def prepare(self, item: Item) -> bytes:
         found = item.labelled.found
-        folder = "images" if self.dataset.copy_images else self.dataset.folder_name
-        address = _LOCAL_FILES + quote(os.fsencode(f"{folder}/{place_image(self, item)}"))
+        folder = "images" if self.dataset.copy_images else self.dataset.folder.name
+        path = posixpath.normpath(posixpath.join(folder, place_image(self, item)))
+        address = _LOCAL_FILES + quote(os.fsencode(path))
         prediction: dict[str, Any] = {
             "model_version": self.dataset.model,
             "result": [self._region(found, row) for row in range(len(found))],
@@ -43,11 +53,11 @@ class LabelStudio(Writer):
 
     @contextmanager
     def collect(self, store: Store) -> Iterator[Add]:
-        with store.writing("tasks.json", self.owner) as file:
+        with self.writing(store, "tasks.json") as file:
             file.write(b"[")
             yield JsonList(file).add
             file.write(b"\n]\n")
-        with store.writing("label_config.xml", self.owner) as file:
+        with self.writing(store, "label_config.xml") as file:
             file.write(self._interface())
 
     def _region(self, found: Detections, row: int) -> dict[str, Any]:

@@ -1,9 +1,11 @@
 """Outputs that are pictures: PNG masks, overlays and upright copies of the images."""
 
 import io
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any, BinaryIO
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 from PIL import ExifTags, Image
@@ -11,8 +13,17 @@ from PIL import ExifTags, Image
 from sam3_triton import draw
 from sam3_triton.detections import Detections
 from sam3_triton.spans import Spans
-from sam3_triton.workflows.label.formats.base import Add, Dataset, Item, JsonList, Writer, to_json
-from sam3_triton.workflows.label.labeller import Unusable, read_file
+from sam3_triton.workflows.label.formats.base import (
+    Add,
+    Dataset,
+    Fill,
+    Item,
+    JsonList,
+    Writer,
+    to_json,
+)
+from sam3_triton.workflows.label.labeller import Unusable
+from sam3_triton.workflows.label.metadata import without_metadata
 from sam3_triton.workflows.label.store import Store
 
 _LOSSLESS = (".png", ".bmp", ".tif", ".tiff", ".gif")
@@ -23,6 +34,7 @@ class PngMasks(Writer):
     """Two pictures for each image: every pixel's class, and its object. 0 is the background."""
 
     owner = "png"
+    kinds = (*Writer.kinds, "masks", "instances")
 
     def __init__(self, dataset: Dataset) -> None:
         super().__init__(dataset)
@@ -33,9 +45,10 @@ class PngMasks(Writer):
         if len(found) >= 2**16:
             raise Unusable(f"it has {len(found):,} objects; a PNG can number {2**16 - 1:,}")
         name = place_image(self, item)
-        paths = {"mask": f"masks/{item.stem}.png", "instances": f"instances/{item.stem}.png"}
-        self.write(item, paths["mask"], lambda file: _class_map(found).save(file, "PNG"))
-        self.write(item, paths["instances"], lambda file: _object_map(found).save(file, "PNG"))
+        paths = {
+            "mask": self.write(item, "masks", lambda: _saving(_class_map(found), ".png")),
+            "instances": self.write(item, "instances", lambda: _saving(_object_map(found), ".png")),
+        }
         objects = [
             {"id": row + 1, "class_id": int(index) + 1, "score": round(float(found.scores[row]), 6)}
             for row, index in enumerate(found.prompt_indexes)
@@ -45,7 +58,7 @@ class PngMasks(Writer):
     @contextmanager
     def collect(self, store: Store) -> Iterator[Add]:
         classes = [{"id": n, "name": name} for n, name in enumerate(self.dataset.class_names, 1)]
-        with store.writing("masks.json", self.owner) as file:
+        with self.writing(store, "masks.json") as file:
             file.write(b'{"version":1,"classes":%b,\n"images":[' % to_json(classes))
             yield JsonList(file).add
             file.write(b"\n]}\n")
@@ -53,44 +66,38 @@ class PngMasks(Writer):
 
 class Overlays(Writer):
     owner = "overlays"
+    kinds = ("overlays",)
     targets = ("overlays",)
 
     def prepare(self, item: Item) -> None:
-        found = item.labelled.found
-        suffix = ".jpg" if max(found.width, found.height) <= _LARGEST_JPEG else ".png"
-        self.write(
-            item,
-            f"overlays/{item.stem}{suffix}",
-            lambda file: _save(draw.draw(item.picture(), found), file, suffix),
-        )
+        def make() -> tuple[str, Fill]:
+            return _saving(draw.draw(item.picture(), item.labelled.found, in_place=True), ".jpg")
+
+        self.write(item, "overlays", make)
 
 
 def place_image(writer: Writer, item: Item) -> str:
-    """The path that labels give for an image: within images/ if it is copied, else the input's."""
-    if not writer.dataset.copy_images:
-        return item.name
-    return copy_upright(writer, item, f"images/{item.stem}").removeprefix("images/")
+    """The path that labels give for an image: from images/ if all are copied, else the input."""
+    if writer.dataset.copy_images:
+        return copy_upright(writer, item, "images").removeprefix("images/")
+    if not item.entry.page:
+        return item.entry.name
+    # Given the TIFF's name, a reader would show its first page under this one's labels.
+    copy = item.written.output.resolve() / copy_upright(writer, item, "pages")
+    return Path(os.path.relpath(copy, writer.dataset.folder)).as_posix()
 
 
-def copy_upright(writer: Writer, item: Item, stem: str) -> str:
+def copy_upright(writer: Writer, item: Item, kind: str) -> str:
     """Write the image so that every reader sees what the model saw. Returns the path."""
-    data, found = read_file(item.path), item.labelled.found
-    if plain := _plain_suffix(data):
-        writer.write(item, stem + plain, lambda file: file.write(data))
-        return stem + plain
-    lossless = item.name.lower().endswith(_LOSSLESS)
-    suffix = ".png" if lossless or max(found.width, found.height) > _LARGEST_JPEG else ".jpg"
-    writer.write(item, stem + suffix, lambda file: _save(item.picture(), file, suffix))
-    return stem + suffix
 
+    def make() -> tuple[str, Fill]:
+        data = item.read().data
+        if plain := _plain_suffix(data):
+            return plain, lambda file: file.write(without_metadata(data))
+        is_lossless = item.entry.name.lower().endswith(_LOSSLESS)
+        return _saving(item.picture(), ".png" if is_lossless else ".jpg")
 
-def is_turned_jpeg(data: bytes) -> bool:
-    """From the header alone."""
-    try:
-        with Image.open(io.BytesIO(data), formats=["JPEG"]) as image:
-            return _is_turned(image)
-    except Exception:  # not a JPEG, or its metadata is broken and so ignored
-        return False
+    return writer.write(item, kind, make)
 
 
 def _plain_suffix(data: bytes) -> str | None:
@@ -103,7 +110,7 @@ def _plain_suffix(data: bytes) -> str | None:
                 # Pillow would decode the whole picture to look for a rotation.
                 may_turn = any(mark in data for mark in (b"eXIf", b"type exif", b":Orientation"))
                 return None if data[24] != 8 or (may_turn and _is_turned(image)) else ".png"
-            return ".jpg" if image.format == "JPEG" and not _is_turned(image) else None
+            return None if _is_turned(image) else ".jpg"
     except Exception:
         return None
 
@@ -112,10 +119,11 @@ def _is_turned(image: Image.Image) -> bool:
     return image.getexif().get(ExifTags.Base.Orientation) in range(2, 9)
 
 
-def _save(picture: Image.Image, file: BinaryIO, suffix: str) -> None:
-    picture.info = {}  # or the old rotation would be saved with the upright pixels
-    options: dict[str, Any] = {"quality": 95, "subsampling": 0} if suffix == ".jpg" else {}
-    picture.save(file, "JPEG" if suffix == ".jpg" else "PNG", **options)
+def _saving(picture: Image.Image, suffix: str) -> tuple[str, Fill]:
+    picture.info = {}  # no metadata, least of all the old rotation
+    if suffix == ".png" or max(picture.size) > _LARGEST_JPEG:
+        return ".png", lambda file: picture.save(file, "PNG")
+    return ".jpg", lambda file: picture.save(file, "JPEG", quality=95, subsampling=0)
 
 
 def _painted(found: Detections, values: Any, dtype: type) -> Image.Image:

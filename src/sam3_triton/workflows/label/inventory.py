@@ -1,0 +1,175 @@
+"""Bringing the stored images up to date with the folder, before the model is asked."""
+
+from collections import defaultdict
+from collections.abc import Collection, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from sam3_triton.workflows.label import layout, matching, sources, splits
+from sam3_triton.workflows.label.darkroom import Darkroom
+from sam3_triton.workflows.label.labeller import Labeller, Unusable
+from sam3_triton.workflows.label.sources import Page, Source
+from sam3_triton.workflows.label.store import Entry, Store
+
+
+@dataclass(eq=False)
+class Inventory:
+    folder: Path
+    store: Store
+    labeller: Labeller  # for its threads
+    darkroom: Darkroom
+
+    def __post_init__(self) -> None:
+        self.entries = self.store.entries()  # by id; those with a stamp have a file today
+        self.stems: dict[int, str] = {}
+        self._reader = sources.Reader()
+        self._unplaced: list[Entry] = []
+
+    def survey(self, names: Sequence[str], compare: bool) -> tuple[list[Source], dict[str, str]]:
+        """Today's images, and why any file cannot be read. `compare` finds identical pictures."""
+        compare = compare or any(entry.pixels for entry in self.entries)
+        known = defaultdict(list)
+        for entry in self.entries:
+            known[entry.name, entry.stamp].append(entry.as_source())
+
+        def look(name: str) -> list[Source] | str:
+            try:
+                stamp = sources.stamp_of(self.folder / name)
+                if (name, stamp) in known:
+                    return known[name, stamp]
+                pages = self._reader.pages(self.folder / name, stamp)
+            except Unusable as error:
+                return str(error)
+            content = sources.content_of(pages[0].data)
+            is_compared = compare or len(pages) > 1
+            identities = (page.identity(self.darkroom) if is_compared else None for page in pages)
+            return [Source(name, n, stamp, content, one) for n, one in enumerate(identities)]
+
+        found: list[Source] = []
+        unreadable = {}
+        with self.labeller.map(look, names) as results:
+            for name, result in zip(names, results, strict=True):
+                if isinstance(result, str):
+                    unreadable[name] = result
+                else:
+                    found += result
+        if compare:
+            found = self._identify(found, ())
+            identities = (image.pixels or "" for image in (*found, *self.entries))
+            shapes = {sources.shape_in(one) for one in identities if sources.is_decoded(one)}
+            found = self._identify(found, shapes)
+        return found, unreadable
+
+    def restart(self, found: Sequence[Source]) -> None:
+        """Forget everything. A copy that is all that is left of its image is set aside."""
+        pairs = matching.match(self.entries, found).items()
+        safe = {e for s, e in pairs if matching.is_same_picture(e, s) and e.content == e.version}
+        for entry in self.entries:
+            if entry not in safe:
+                self.store.written.retire(entry.id, layout.KINDS)
+        self.store.discard()
+        self.entries = []
+
+    def update(self, found: Sequence[Source]) -> None:
+        pairs = matching.match(self.entries, found)
+        with self.store.database.transaction():
+            present = set(pairs.values())
+            for entry in self.entries:
+                entry.stamp = entry.stamp if entry in present else ""
+            for source in found:
+                if (matched := pairs.get(source)) is None:
+                    self.entries.append(self.store.add(source))
+                else:
+                    matched.follow(source, matching.is_same_picture(matched, source))
+            self._save()
+        self._forget([entry for entry in self.entries if not entry.stamp and not entry.version])
+
+    def prune(self, unreadable: Collection[str]) -> int:
+        """Forget the images whose file is gone. One that only cannot be read is not gone."""
+        gone = [
+            entry
+            for entry in self.entries
+            if not entry.stamp
+            and not any(str(path) in unreadable for path in (entry.name, *Path(entry.name).parents))
+        ]
+        self._forget(gone)
+        return len(gone)
+
+    def split(self, share: float | None) -> None:
+        database = self.store.database
+        self._unplaced = [entry for entry in self.entries if not entry.split]
+        usable = [entry for entry in self.entries if entry.stamp or self.copy_of(entry)]
+        with database.transaction():
+            splits.follow_moves(splits.twins(self.entries), self.store.written)
+            share = splits.assign(splits.twins(usable), share, database.fact("share"))
+            database.set_fact("share", share)
+            self._save()
+
+    def split_again(self, exported: Collection[Entry]) -> bool:
+        """New images that could not be labelled must not stand in for the held-out ones."""
+        if all(entry in exported for entry in self._unplaced if entry.split == "val"):
+            return False
+        for entry in self._unplaced:
+            entry.split = None
+        with self.store.database.transaction():
+            splits.assign(splits.twins(exported), None, self.store.database.fact("share"))
+            self._save()
+        return True
+
+    def arrange(self, kinds: Collection[str]) -> None:
+        """Move the files of these kinds to where their image's name and split now put them."""
+        self.stems = layout.stems((entry.id, entry.name, entry.page) for entry in self.entries)
+        held = {entry.id: entry.split for entry in self.entries}
+        places = {}
+        for file in self.store.written.files():
+            if file.kind and file.kind in kinds and file.image in self.stems:
+                place = layout.place(file.kind, self.stems[file.image], held[file.image])
+                if (path := place + Path(file.path).suffix) != file.path:
+                    places[file] = path
+        self.store.written.move(places)
+
+    def copy_of(self, entry: Entry) -> Path | None:
+        return self.store.written.copy_of(entry.id, entry.version)
+
+    def read(self, image: Entry | Source, copy: Path | None = None) -> Page:
+        if copy:
+            return self._reader.pages(copy, sources.stamp_of(copy))[0]
+        return self._reader.pages(self.folder / image.name, image.stamp)[image.page]
+
+    def _identify(self, found: list[Source], shapes: Collection[str]) -> list[Source]:
+        """Fill in `pixels`, also of images that have only a copy. Decode JPEGs of these shapes."""
+
+        def is_due(image: Entry | Source) -> bool:
+            if not shapes or not image.pixels:
+                return not shapes and not image.pixels
+            return not sources.is_decoded(image.pixels) and sources.shape_in(image.pixels) in shapes
+
+        def identity(image: Entry | Source) -> str | None:
+            with suppress(Unusable):
+                copy = self.copy_of(image) if isinstance(image, Entry) else None
+                if copy or isinstance(image, Source):
+                    return self.read(image, copy).identity(self.darkroom, decode=bool(shapes))
+            return image.pixels
+
+        contents = {source.content for source in found}
+        lost = [entry for entry in self.entries if entry.content not in contents]
+        for entry in lost:
+            if entry.version and entry.content != entry.version:  # a change that was not labelled
+                entry.content, entry.pixels = entry.version, None
+        due = list(filter(is_due, [*found, *lost]))
+        with self.labeller.map(identity, due) as results:
+            learnt = dict(zip(due, results, strict=True))
+        for entry in lost:
+            entry.pixels = learnt.get(entry, entry.pixels)
+        return [source._replace(pixels=learnt.get(source, source.pixels)) for source in found]
+
+    def _forget(self, entries: Sequence[Entry]) -> None:
+        for entry in entries:
+            self.store.forget(entry)
+        gone = set(entries)
+        self.entries = [entry for entry in self.entries if entry not in gone]
+
+    def _save(self) -> None:
+        for entry in self.entries:
+            self.store.save(entry)

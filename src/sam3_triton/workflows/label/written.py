@@ -1,0 +1,212 @@
+"""The files that runs wrote. Each has a checksum, so that one which the user corrected is kept."""
+
+import filecmp
+import io
+import itertools
+import logging
+import os
+import threading
+import uuid
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from pathlib import Path, PurePosixPath
+from typing import BinaryIO, NamedTuple
+
+from sam3_triton.errors import InvalidInput
+from sam3_triton.outputs import replacing
+from sam3_triton.workflows.label.checksums import Summing, file_checksum
+from sam3_triton.workflows.label.database import Database
+from sam3_triton.workflows.label.layout import COPIES, FOLDERS, YOLO_IMAGES
+
+log = logging.getLogger(__name__)
+
+_ASIDE = {
+    "edited": "this run replaces or removes files that you edited, such as %s. Your versions",
+    "replaced": "this run replaces images whose originals are gone, such as %s. The earlier ones",
+}
+
+
+class File(NamedTuple):
+    path: str  # within the output folder
+    owner: str  # formats with the same owner replace each other's files
+    image: int | None = None  # the id of the one image that it is about
+    kind: str | None = None  # which of that image's files it is: see `layout`
+    stamp: str | None = None  # what it was made from: the image's version, a space, and any more
+    checksums: str = ""
+
+
+class Written:
+    """Safe across threads, apart from `move` and `remove`."""
+
+    def __init__(self, database: Database) -> None:
+        self.output, self._state = database.output, database.folder
+        self._ask = database.ask
+        self._run = uuid.uuid4().hex
+        self._lock = threading.Lock()
+        self._aside: dict[str, Path] = {}
+
+    @contextmanager
+    def sweeping(self) -> Iterator["Written"]:
+        """Clears away the half-written files of a run that was killed."""
+        running = self._state / "running"
+        if running.exists():
+            for pattern in (".partial-*", *(f"{folder}/**/.partial-*" for folder in FOLDERS)):
+                for partial in self.output.glob(pattern):
+                    partial.unlink()
+        running.touch()
+        try:
+            yield self
+        finally:
+            running.unlink(missing_ok=True)
+
+    def files(self, image: int | None = None) -> list[File]:
+        return self._select("1") if image is None else self._select("image = ?", image)
+
+    def owns(self, path: str) -> bool:
+        """Whether a run wrote this file, or any file in this folder."""
+        key = os.fsencode(path)
+        within = "path = ? OR path > ? AND path < ? LIMIT 1"
+        return bool(self._select(within, key, key + b"/", key + b"0"))  # "0" follows "/"
+
+    def exists(self, file: File) -> bool:
+        return (self.output / file.path).exists()
+
+    def is_intact(self, file: File) -> bool:
+        path = self.output / file.path
+        is_plain = path.is_file() and not path.is_symlink()
+        return is_plain and file_checksum(path) in file.checksums.split()
+
+    def is_copy(self, twin: File, file: File) -> bool:
+        """Of the file as it is now, or as it was written."""
+        paths = (self.output / twin.path, self.output / file.path)
+        return self.is_intact(twin) or (self.exists(twin) and filecmp.cmp(*paths, shallow=False))
+
+    def is_orphan(self, labels: File) -> bool:
+        """Whether these YOLO labels have no image, and can be written again if it returns."""
+        images = (file for file in self.files(labels.image) if file.kind == YOLO_IMAGES)
+        return not any(map(self.exists, images)) and self.is_intact(labels)
+
+    def copy_of(self, image: int, version: str | None) -> Path | None:
+        for file in self.files(image):
+            if file.kind in COPIES and _version(file) == version and self.exists(file):
+                return self.output / file.path
+        return None
+
+    @contextmanager
+    def writing(self, file: File) -> Iterator[BinaryIO]:
+        """It appears whole or not at all."""
+        target = self.output / file.path
+        if os.path.lexists(target) and not self.owns(file.path):
+            raise in_the_way(target)
+        if os.path.lexists(target) and (target.is_symlink() or not target.is_file()):
+            self.set_aside(file.path, "edited")  # writing through a link could destroy a source
+        with replacing(target) as partial:
+            with io.FileIO(partial, "w") as raw, io.BufferedWriter(summing := Summing(raw)) as out:
+                yield out
+            old, new = self._rescue(file), summing.checksum
+            self._claim(file._replace(stamp=None, checksums=f"{old} {new}"))  # a kill leaves either
+        self._claim(file._replace(checksums=new))
+
+    def reuse(self, file: File) -> str | None:
+        """Where an earlier run wrote this file from the same stamp, whatever its suffix."""
+        for old in self.files(file.image):
+            if (old.kind, old.stamp) == (file.kind, file.stamp) and self.exists(old):
+                self._claim(old._replace(owner=file.owner))
+                return old.path
+        return None
+
+    def retire(self, image: int, kinds: Collection[str], version: str | None = None) -> None:
+        """Set aside the copies that are not of `version`, and the labels that go with them."""
+        files = [f for f in self.files(image) if f.stamp and _version(f) != version]
+        files = [file for file in files if file.kind in kinds and self.exists(file)]
+        if any(file.kind in COPIES for file in files):
+            for file in files:
+                self.set_aside(file.path, "replaced" if self.is_intact(file) else "edited")
+
+    def stale(self, owner: str) -> list[File]:
+        """What earlier runs wrote for `owner` and this one did not."""
+        return self._select("owner = ? AND run != ?", owner, self._run)
+
+    def remove(self, files: Iterable[File]) -> None:
+        for file in files:
+            self._rescue(file)
+            (self.output / file.path).unlink(missing_ok=True)
+            self._release(file)
+
+    def adopt(self, file: File, path: str) -> None:
+        """The user has moved or copied the file to `path`."""
+        self.remove([file])
+        self._claim(file._replace(path=path), run="")
+
+    def move(self, places: Mapping[File, str]) -> None:
+        """Give files new paths, with whatever the user has corrected in them. They may swap."""
+        wanted = {path.casefold() for path in places.values()}
+        ready = {}
+        for file, path in places.items():
+            if file.path.casefold() in wanted:
+                old = PurePosixPath(file.path)
+                file = self._move(file, str(old.with_stem(f".moving-{uuid.uuid4().hex}")))
+            ready[file] = path
+        for file, path in ready.items():
+            self._move(file, path)
+
+    def set_aside(self, path: str, why: str) -> None:
+        with self._lock:
+            if why not in self._aside:
+                folders = (self.output / f"{why}-{number}" for number in itertools.count(1))
+                self._aside[why] = next(place for place in folders if not os.path.lexists(place))
+                log.warning(f"Warning: {_ASIDE[why]} are moved to %s", path, self._aside[why])
+            (self._aside[why] / path).parent.mkdir(parents=True, exist_ok=True)
+            (self.output / path).rename(self._aside[why] / path)
+
+    def _move(self, file: File, path: str) -> File:
+        """Both paths are claimed meanwhile, since a kill may leave the file at either."""
+        moved, target = file._replace(path=path), self.output / path
+        if self.exists(file):
+            if os.path.lexists(target) and not self.owns(path):
+                raise in_the_way(target)
+            self._rescue(moved)
+            self._claim(moved, run="")
+            target.parent.mkdir(parents=True, exist_ok=True)
+            (self.output / file.path).replace(target)
+        elif not os.path.lexists(target):
+            self._claim(moved, run="")
+        self._release(file)
+        return moved
+
+    def _rescue(self, new: File) -> str:
+        """Set aside what is at this path, if it must not be lost. Else return its checksums."""
+        for old in self._select("path = ?", os.fsencode(new.path)):
+            if not os.path.lexists(self.output / old.path):
+                break
+            if not self.is_intact(old):
+                self.set_aside(old.path, "edited")
+            elif old.kind in COPIES and old.image not in (new.image, None):
+                self.set_aside(old.path, "replaced")
+            else:
+                return old.checksums
+        return ""
+
+    def _claim(self, file: File, run: str | None = None) -> None:
+        values = (os.fsencode(file.path), *file[1:], self._run if run is None else run)
+        self._ask("REPLACE INTO files VALUES (?, ?, ?, ?, ?, ?, ?)", *values)
+
+    def _release(self, file: File) -> None:
+        with suppress(OSError):  # not empty yet
+            for parent in Path(file.path).parents[:-1]:
+                (self.output / parent).rmdir()
+        self._ask("DELETE FROM files WHERE path = ?", os.fsencode(file.path))
+
+    def _select(self, condition: str, *values: object) -> list[File]:
+        rows = self._ask(f"SELECT * FROM files WHERE {condition}", *values)
+        return [File(os.fsdecode(path), *rest) for path, *rest, _run in rows]
+
+
+def in_the_way(path: Path) -> InvalidInput:
+    return InvalidInput(
+        f"{path} exists, and no labelling run made it; move it, or choose another output folder"
+    )
+
+
+def _version(file: File) -> str:
+    return (file.stamp or "").partition(" ")[0]
