@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from sam3_triton import Detections, InvalidInput, draw, lettering
+from sam3_triton import Detections, InvalidInput, draw, lettering, rle
 from sam3_triton.spans import Spans
 
 GREY = (90, 90, 90)
@@ -37,6 +37,17 @@ def test_each_layer_is_drawn_only_when_asked_for():
     assert (changed(replace(found, rles=None)) == outline).all()
     region = replace(found[:0], semantic_rles=found.rles)
     assert (changed(region, semantic=True) == found.mask(0)).all() and not changed(region).any()
+
+
+def test_a_mask_painted_in_strips_has_no_seams(monkeypatch):
+    rows, columns = np.ogrid[:600, :2000]
+    disc = (rows - 300) ** 2 + (columns - 900) ** 2 < 320**2
+    found = replace(objects((2000, 600), (580, 0, 1220, 600)), rles=[rle.encode(disc)])
+    picture = Image.new("RGB", (2000, 600), GREY)
+    whole = draw.draw(picture, found)
+    monkeypatch.setattr(draw, "_PAINTED_AT_ONCE", 1)
+    assert draw.draw(picture, found, in_place=True) is picture
+    assert picture.tobytes() == whole.tobytes()
 
 
 def test_a_highlighted_object_stands_out():

@@ -56,7 +56,7 @@ class Inventory:
                     found += result
         if compare:
             found = self._identify(found, ())
-            identities = (image.pixels or "" for image in (*found, *self.entries))
+            identities = {s.pixels or "" for s in found} | {e.pixels or "" for e in self.entries}
             shapes = {sources.shape_in(one) for one in identities if sources.is_decoded(one)}
             found = self._identify(found, shapes)
         return found, unreadable
@@ -157,7 +157,7 @@ class Inventory:
         for entry in lost:
             if entry.version and entry.content != entry.version:  # a change that was not labelled
                 entry.content, entry.pixels = entry.version, None
-        due = list(filter(is_due, [*found, *lost]))
+        due: list[Entry | Source] = [*filter(is_due, found), *filter(is_due, lost)]
         with self.labeller.map(identity, due) as results:
             learnt = dict(zip(due, results, strict=True))
         for entry in lost:

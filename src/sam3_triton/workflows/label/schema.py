@@ -100,9 +100,9 @@ def _from_version_1(database: Database) -> None:
             if zlib.crc32(answer := answers.read(length)) == crc:
                 objects += answer.count(b"\n")  # a line for each mask
     database.set_fact("objects", objects)
-    for key, owner, name, *rest in files:
+    for key, owner, name, *columns in files:
         image_id = ids[name] if name in results else None
-        ask("INSERT INTO files VALUES (?, ?, ?, ?, ?, ?, '')", key, owner, image_id, *rest)
+        ask("INSERT INTO files VALUES (?, ?, ?, ?, ?, ?, '')", key, owner, image_id, *columns)
     ask("DROP TABLE results")
     ask("DROP TABLE outputs")
 
