@@ -45,7 +45,7 @@ def _check_place(path: Path, folder: Path) -> None:
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """A file to write, which takes the place of `path` only if the block succeeds."""
-    if path.exists() and not path.is_file():  # a pipe or a device
+    if is_stream(path):
         yield path
         return
     path = path.resolve()
@@ -53,9 +53,25 @@ def replacing(path: Path) -> Iterator[Path]:
     partial = path.with_name(f".partial-{uuid.uuid4().hex[:12]}{path.suffix}")
     try:
         yield partial
-        partial.replace(path)
+        put_in_place(partial, path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def put_in_place(whole: Path, path: Path) -> None:
+    """The one step in which any file is replaced. Both are in one folder."""
+    if path.exists():
+        with whole.open("rb") as file:
+            os.fsync(file.fileno())  # a network disk may only now say that it is full
+        mode = whole.stat().st_mode
+        if opened := mode & ~path.stat().st_mode & 0o077:
+            whole.chmod(mode & ~opened)  # a private file stays private
+    whole.replace(path)
+
+
+def is_stream(path: Path) -> bool:
+    """A pipe or a device, which is written to and never replaced."""
+    return path.exists() and not path.is_file()
 
 
 def write_text(path: Path, text: str) -> None:

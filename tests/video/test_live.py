@@ -10,8 +10,7 @@ from support.clips import read_clip, rtsp_camera
 from support.commands import DEMO, sam3
 
 from sam3_triton import Sam3Error
-from sam3_triton.workflows.video import annotate, track
-from sam3_triton.workflows.video import source as video_source
+from sam3_triton.workflows.video import annotate, stream, track
 
 
 def test_a_slow_model_drops_frames_and_keeps_the_streams_timing(pipeline, tmp_path):
@@ -56,7 +55,7 @@ def test_a_refused_connection_is_named_without_the_password():
 
 
 def test_a_silent_camera_times_out(pipeline, monkeypatch):
-    monkeypatch.setattr(video_source, "TIMEOUT", 0.3)
+    monkeypatch.setattr(stream, "TIMEOUT", 0.3)
     with socket.create_server(("127.0.0.1", 0)) as silent:
         source = f"rtsp://127.0.0.1:{silent.getsockname()[1]}/camera"
         with pytest.raises(Sam3Error, match=r"nothing came for 0.3 s"):

@@ -24,7 +24,11 @@ log = logging.getLogger(__name__)
 
 def video(
     source: Annotated[
-        str, Argument(metavar="SOURCE", help="A file, a camera's number, or rtsp://HOST/PATH.")
+        str,
+        Argument(
+            metavar="SOURCE",
+            help="A file, a folder of numbered frames, a camera's number, or rtsp://HOST/PATH.",
+        ),
     ],
     phrases: options.Phrases = None,
     exemplars: asking.Exemplars = None,
@@ -34,6 +38,9 @@ def video(
     blur: asking.Blur = False,
     stride: Annotated[int, Option(help="Analyse one frame in so many.")] = 1,
     seconds: Annotated[float | None, Option(help="Stop after this much of the video.")] = None,
+    fps: Annotated[
+        float | None, Option(help="Frames a second in a folder of frames.  [default: 25]")
+    ] = None,
     no_audio: Annotated[bool, Option("--no-audio", help="Leave the sound out.")] = False,
     conf: options.Conf = 0.5,
     max_detections: asking.MaxDetections = None,
@@ -53,15 +60,15 @@ def video(
     Ids come from a small tracker of boxes, not from SAM 3's own video tracker.
     """
     require_extra("video", "sam3 video", "av", "scipy")
+    from sam3_triton.workflows.video import opening
     from sam3_triton.workflows.video import run as workflow
-    from sam3_triton.workflows.video import source as video_source
 
     prompts = asking.read_prompts(phrases, None, exemplars)
     asked = Options(
         conf=conf, masks=not no_masks, max_detections=max_detections, one_label=one_label
     )
     Request(b"", prompts, **asked)
-    sampling = workflow.Sampling(stride, seconds, tile, concurrency)
+    sampling = workflow.Sampling(stride, seconds, tile, concurrency, fps)
     if blur and output is None:
         raise InvalidInput("--blur needs --output, the video to write")
     if not (output or jsonl or as_json):
@@ -71,12 +78,12 @@ def video(
     workflow.check_outputs(source, output, jsonl)
     if jsonl:
         check_output(jsonl, exemplars or ())
-    video_source.check(source)
+    opening.check(source, fps)
 
     with (
         options.segmenter(url, checkpoint, runtime, size, precision, device) as model,
         _stop_on_signal() as stop,
-        _reporting([path for path in (output, jsonl) if path], seconds, as_json) as progress,
+        _reporting([path for path in (output, jsonl) if path], seconds, as_json, blur) as progress,
     ):
         summary = workflow.annotate(
             model,
@@ -91,9 +98,7 @@ def video(
             progress=progress,
             **asked,
         )
-    if blur and not any(summary.objects.values()):
-        log.warning("Warning: nothing was found, so nothing is blurred.")
-    if stop.is_set() and not summary.live:
+    if not (summary.whole or summary.live):
         log.warning("Stopped before the end of the video.")
         raise Exit(130)
 
@@ -122,7 +127,7 @@ def _stop_on_signal() -> Iterator[threading.Event]:
 
 @contextmanager
 def _reporting(
-    paths: list[Path], seconds: float | None, as_json: bool
+    paths: list[Path], seconds: float | None, as_json: bool, blur: bool
 ) -> Iterator[Callable[["Summary"], None]]:
     """A progress bar, and then what was done, also when the run fails part of the way."""
     from rich.console import Console
@@ -147,10 +152,11 @@ def _reporting(
             yield update
     finally:
         if latest is not None:
-            _report(latest, time.perf_counter() - started, paths)
+            _report(latest, time.perf_counter() - started)
+            _report_files(latest, paths, blur)
 
 
-def _report(summary: "Summary", took: float, paths: list[Path]) -> None:
+def _report(summary: "Summary", took: float) -> None:
     for warning in summary.warnings:
         log.warning("Warning: %s", warning)
     dropped = f", {summary.dropped} dropped as late" * summary.live
@@ -160,5 +166,24 @@ def _report(summary: "Summary", took: float, paths: list[Path]) -> None:
     )
     counts = (f"{printable(label)} {count}" for label, count in summary.objects.items())
     log.info("Objects followed: %s.", ", ".join(counts) or "none")
-    if paths:
-        log.info("Wrote %s", " and ".join(map(str, paths)))
+
+
+def _report_files(summary: "Summary", asked: list[Path], blur: bool) -> None:
+    if not summary.files:
+        return
+    count = sum(summary.objects.values())
+    if blur and not count:
+        log.warning("Warning: nothing was found, so nothing is blurred.")
+    blurred = (
+        f", with {count} object{'s' * (count != 1)} blurred "
+        f"in {summary.with_objects} of {summary.analysed} analysed frames"
+        if count
+        else ", with nothing blurred"
+    )
+    names = " and ".join(map(str, summary.files))
+    if summary.whole or (summary.live and summary.files == asked):
+        log.info("Wrote %s%s", names, blurred * blur)
+        return
+    log.warning("The frames so far are in %s%s", names, blurred * blur)
+    if kept := [str(path) for path in asked if path not in summary.files and path.is_file()]:
+        log.warning("Not replaced: %s", " and ".join(kept))

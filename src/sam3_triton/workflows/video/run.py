@@ -6,7 +6,7 @@ import threading
 from collections import deque
 from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import ExitStack, closing
+from contextlib import closing
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, TextIO, Unpack
@@ -22,13 +22,14 @@ from sam3_triton.prompts import Prompts, as_prompts
 from sam3_triton.request import Options, Request, Segmenter
 from sam3_triton.workflows import tiles
 from sam3_triton.workflows.video.box_tracker import Tracker
-from sam3_triton.workflows.video.source import Frame, Source
-from sam3_triton.workflows.video.writer import SUFFIXES, VideoWriter
+from sam3_triton.workflows.video.frame import Frame
+from sam3_triton.workflows.video.opening import Location, input_files, open_source
+from sam3_triton.workflows.video.results import Results
+from sam3_triton.workflows.video.source import Source
+from sam3_triton.workflows.video.writer import SUFFIXES
 
 VERSION = 1  # of a line of JSON
 _MOST_WAITING = 128  # frames and audio packets held back behind a frame that is being analysed
-
-Location = str | os.PathLike[str]
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,7 @@ class Sampling:
     seconds: float | None = None  # stop after this much of the video
     tile: int | None = None
     concurrency: int = 4  # frames of a file that are asked about at once
+    fps: float | None = None  # of a folder of frames; 25 by default
 
     def __post_init__(self) -> None:
         for name, most in (("stride", 1_000_000), ("concurrency", 64)):
@@ -46,6 +48,8 @@ class Sampling:
                 raise InvalidInput(f"{name} is {value!r}; it must be from 1 to {most:,}")
         if self.seconds is not None and not self.seconds > 0:
             raise InvalidInput(f"seconds is {self.seconds!r}; it must be more than 0")
+        if self.fps is not None and not 0.001 <= self.fps <= 1000:
+            raise InvalidInput(f"fps is {self.fps!r}; it must be from 0.001 to 1,000")
         if self.tile is not None:
             tiles.check_tile(self.tile)
 
@@ -74,9 +78,12 @@ class Summary:
     seconds: float = 0.0  # done so far
     frames: int = 0
     analysed: int = 0
+    with_objects: int = 0  # analysed frames in which something was found
     dropped: int = 0
     objects: dict[str, int] = field(default_factory=dict)  # ids, by their first label
     warnings: list[str] = field(default_factory=list)
+    whole: bool = False  # all that was asked for is done
+    files: list[Path] = field(default_factory=list)  # where the results are, once the run ends
 
 
 def track(
@@ -89,7 +96,7 @@ def track(
     """Each frame that the model saw, in order."""
     ask = _asker(segmenter, prompts, sampling, options)
     with (
-        closing(Source(source)) as video,
+        closing(open_source(source, sampling.fps)) as video,
         closing(_follow(video, ask, sampling, threading.Event())) as steps,
     ):
         yield from (tracked for _, tracked in steps if tracked is not None)
@@ -109,38 +116,42 @@ def annotate(
     progress: Callable[[Summary], object] = lambda summary: None,
     **options: Unpack[Options],
 ) -> Summary:
-    """Write an MP4 to `output` and JSON Lines to `lines`. Setting `stop` ends both cleanly."""
-    lines_path = Path(lines) if isinstance(lines, str | os.PathLike) else None
-    check_outputs(source, None if output is None else Path(output), lines_path)
-    ask = _asker(segmenter, prompts, sampling, options)
-    with ExitStack() as stack:
-        video = stack.enter_context(closing(Source(source)))
-        writer = None
-        if output is not None:
-            writer = stack.enter_context(closing(VideoWriter(Path(output), video, audio)))
-        steps = _follow(video, ask, sampling, stop or threading.Event())
+    """Write an MP4 to `output` and JSON Lines to `lines`. Setting `stop` ends both cleanly.
+
+    A partial result replaces no file: where `out.mp4` exists, it is left as `out.partial.mp4`.
+    """
+    output = None if output is None else Path(output)
+    text = Path(lines) if isinstance(lines, str | os.PathLike) else lines
+    check_outputs(source, output, text if isinstance(text, Path) else None)
+    ask, paint = _asker(segmenter, prompts, sampling, options), _Painter(blur)
+    with (
+        closing(open_source(source, sampling.fps)) as video,
+        closing(_follow(video, ask, sampling, stop or threading.Event())) as steps,
+    ):
         summary = Summary(video.live, video.seconds)
-        text: Any = None if lines_path else lines
-        paint = _Painter(blur)
-        for item, tracked in stack.enter_context(closing(steps)):
-            if not isinstance(item, Frame):
-                if writer is not None:
-                    writer.write_audio(item)
-                continue
-            if writer is not None:
-                writer.write(item, paint(item, tracked))
-            if text is None and lines_path is not None:
-                lines_path.parent.mkdir(parents=True, exist_ok=True)
-                text = stack.enter_context(lines_path.open("w"))
-            if text is not None and tracked is not None:
-                print(tracked.to_json(), file=text, flush=True)
-            _count(summary, item, tracked, video)
-            progress(summary)
+        results, whole = Results(video, output, text, audio), False
+        try:
+            for item, tracked in steps:
+                if not isinstance(item, Frame):
+                    results.add_sound(item)
+                    continue
+                picture = paint(item, tracked) if output else None
+                results.add_frame(item, picture, tracked.to_json() if tracked and text else None)
+                _count(summary, item, tracked, video)
+                progress(summary)
+            whole = video.finished
+        finally:
+            try:
+                results.close(whole)
+                summary.whole = whole
+            finally:
+                summary.files = results.files
+                summary.warnings += results.warnings
     return summary
 
 
 def check_outputs(source: Location, output: Path | None, lines: Path | None) -> None:
-    inputs = [] if "://" in os.fspath(source) else [Path(source)]
+    inputs = input_files(source)
     if output is not None:
         outputs.check_output(output, inputs, SUFFIXES)
     if lines is not None:
@@ -182,11 +193,9 @@ def _follow(
         return frame, TrackedFrame(frame.index, time, picture, found, ids, tracker.missing())
 
     with ThreadPoolExecutor(most_asked, "frame") as pool:
-        for item in video.read(sampling.stride, stop):
+        for item in video.read(sampling.stride, sampling.seconds, stop):
             asked = None
             if isinstance(item, Frame):
-                if frames and sampling.seconds and float(item.time) >= sampling.seconds:
-                    break
                 frames += 1
                 if item.index % sampling.stride == 0:
                     picture = item.picture()
@@ -234,6 +243,7 @@ def _count(summary: Summary, frame: Frame, tracked: TrackedFrame | None, video: 
     if tracked is None:
         return
     summary.analysed += 1
+    summary.with_objects += bool(tracked.ids)
     known = sum(summary.objects.values())  # ids count up from 1
     for number, label in zip(tracked.ids, tracked.found.labels, strict=True):
         if number > known:

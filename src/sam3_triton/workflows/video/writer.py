@@ -1,7 +1,5 @@
 """An H.264 MP4 with its source's timestamps, rotation and sound."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from fractions import Fraction
 from pathlib import Path
 from typing import Any
@@ -11,33 +9,37 @@ import numpy as np
 from av.video.reformatter import ColorRange, Colorspace
 from PIL import Image
 
-from sam3_triton.errors import Sam3Error
-from sam3_triton.workflows.video.source import Frame, Source
+from sam3_triton.workflows.video import colour
+from sam3_triton.workflows.video.frame import Frame
+from sam3_triton.workflows.video.sound import CopiedSound, EncodedSound, add_sound
+from sam3_triton.workflows.video.source import Source
 
 SUFFIXES = (".mp4", ".m4v", ".mov")
-_PLAYABLE_AUDIO = ("aac", "mp3", "ac3", "eac3", "alac")  # anything else is encoded as AAC
-_AAC_RATE = 48_000
+# A recording in fragments of a second still plays if the process is killed.
+_LIVE_MUXING = {"movflags": "empty_moov", "frag_duration": "1000000", "flush_packets": "1"}
 
 
 class VideoWriter:
-    """The file is made with the first frame, so a run that fails before it destroys nothing."""
+    """Sound may be written once there is a frame."""
 
-    def __init__(self, path: Path, source: Source, audio: bool = True) -> None:
-        self._path, self._source = path, source
-        self._sound: Any = source.audio if audio else None
-        if self._sound is not None and self._sound.codec_context is None:
-            self._sound = None
-        # Read now: a live source closes its stream when it ends.
-        tick = source.stream.time_base
-        self._ticks = tick.denominator if 1000 <= tick.denominator <= 1_000_000 else 90_000
-        self._aspect = source.stream.sample_aspect_ratio
-        self._container: Any = None
+    def __init__(self, path: Path, source: Source, audio: bool) -> None:
+        self._source, self._wants_sound = source, audio and source.audio is not None
+        per_second = source.tick.denominator
+        self._ticks = per_second if 1000 <= per_second <= 1_000_000 else 90_000
+        muxing = _LIVE_MUXING if source.live else {"movflags": "faststart"}
+        self._container = av.open(f"file:{path}", "w", "mp4", container_options=muxing)
         self._video: Any = None
-        self._audio: Any = None
-        self._early: list[av.Packet] = []
+        self._sound: CopiedSound | EncodedSound | None = None
         self._durations: dict[int, int] = {}
         self._last_pts = -1
-        self._last_audio_dts: int | None = None
+
+    @property
+    def warnings(self) -> list[str]:
+        if self._wants_sound and self._source.audio.codec_context is None:
+            return [f"the sound of {self._source.name} cannot be decoded, and is left out"]
+        if self._sound is not None and (count := self._sound.damaged):
+            return [f"{count} damaged pieces of the sound of {self._source.name} are left out"]
+        return []
 
     def write(self, frame: Frame, picture: Image.Image) -> None:
         """`picture` is upright. It is stored as its frame was, for players to turn."""
@@ -51,82 +53,39 @@ class VideoWriter:
         coded.pts = self._last_pts = max(round(frame.time * self._ticks), self._last_pts + 1)
         coded.time_base = Fraction(1, self._ticks)
         self._durations[coded.pts] = max(round(frame.duration * self._ticks), 1)
-        with self._writing():
-            if self._container is None:
-                self._open(frame, coded.width, coded.height)
-            self._mux(self._video.encode(coded))
-        while self._early:
-            self.write_audio(self._early.pop(0))
+        if self._video is None:
+            self._add_tracks(frame, coded.width, coded.height)
+        self._mux(self._video.encode(coded))
 
-    def write_audio(self, packet: Any) -> None:
-        if self._sound is None:
-            return
-        if self._container is None:
-            self._early.append(packet)
-            return
-        start = round(self._source.start / packet.time_base)
-        if packet.dts is not None and packet.pts is not None:
-            if self._last_audio_dts is not None and packet.dts <= self._last_audio_dts:
-                return  # the muxer would give up on the whole file
-            self._last_audio_dts = packet.dts
-            packet.pts, packet.dts = packet.pts - start, packet.dts - start
-        with self._writing():
-            if self._copies_audio:
-                packet.stream = self._audio
-                self._container.mux(packet)
-                return
-            try:
-                sounds = packet.decode()
-            except av.InvalidDataError:
-                return
-            for sound in sounds:
-                self._container.mux(self._audio.encode(sound))
+    def write_sound(self, packet: av.Packet) -> None:
+        if self._sound is not None:
+            self._sound.write(packet)
 
     def close(self) -> None:
-        if self._container is None:
-            return
-        with self._writing(), self._container:
-            self._mux(self._video.encode(None))
-            if self._audio is not None and not self._copies_audio:
-                self._container.mux(self._audio.encode(None))
+        with self._container:
+            if self._video is not None:
+                self._mux(self._video.encode(None))
+            if self._sound is not None:
+                self._sound.finish()
 
-    @property
-    def _copies_audio(self) -> bool:
-        return self._sound.codec_context.codec.canonical_name in _PLAYABLE_AUDIO
-
-    def _open(self, frame: Frame, width: int, height: int) -> None:
-        self._path.parent.mkdir(parents=True, exist_ok=True)
-        # A recording in fragments still plays if the process is killed.
-        flags = "frag_keyframe+empty_moov" if self._source.live else "faststart"
-        container = av.open(f"file:{self._path}", "w", "mp4", container_options={"movflags": flags})
+    def _add_tracks(self, frame: Frame, width: int, height: int) -> None:
         # B-frames would make the length of a clip with uneven timing inexact.
         options = {"crf": "20", "preset": "veryfast", "bf": "0", "g": "60"}
         if self._source.live:
             options["tune"] = "zerolatency"
-        video = container.add_stream("libx264", self._source.rate, options)
+        video: Any = self._container.add_stream("libx264", self._source.rate, options)
         video.width, video.height, video.pix_fmt = width, height, "yuv420p"
         video.time_base = video.codec_context.time_base = Fraction(1, self._ticks)
         video.colorspace, video.color_range = Colorspace.ITU709, ColorRange.MPEG
-        video.color_primaries = frame.decoded.color_primaries
-        video.color_trc = frame.decoded.color_trc
-        if self._aspect:
-            video.codec_context.sample_aspect_ratio = self._aspect
+        video.color_primaries, video.color_trc = colour.tags(frame.decoded)
+        if self._source.aspect:
+            video.codec_context.sample_aspect_ratio = self._source.aspect
         video.set_display_matrix(frame.layout.matrix)
-        if self._sound is not None and self._copies_audio:
-            self._audio = container.add_stream_from_template(self._sound)
-        elif self._sound is not None:
-            layout = "mono" if self._sound.channels == 1 else "stereo"
-            self._audio = container.add_stream("aac", _AAC_RATE, layout=layout)
-        self._container, self._video = container, video
+        if self._wants_sound and self._source.audio.codec_context is not None:
+            self._sound = add_sound(self._container, self._source)
+        self._video = video
 
     def _mux(self, packets: list[Any]) -> None:
         for packet in packets:
             packet.duration = self._durations.pop(packet.pts, 0)
             self._container.mux(packet)
-
-    @contextmanager
-    def _writing(self) -> Iterator[None]:
-        try:
-            yield
-        except av.FFmpegError as error:
-            raise Sam3Error(f"cannot write {self._path}: {error.strerror}") from None

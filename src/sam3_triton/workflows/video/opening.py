@@ -1,0 +1,87 @@
+"""From what a user calls a video to the source that reads it."""
+
+import os
+import re
+import sys
+import threading
+from contextlib import closing
+from pathlib import Path
+
+from sam3_triton.errors import InvalidInput
+from sam3_triton.workflows.video import stills
+from sam3_triton.workflows.video.frame import Frame
+from sam3_triton.workflows.video.source import Source
+from sam3_triton.workflows.video.stream import Stream
+
+Location = str | os.PathLike[str]
+
+_LIVE_SCHEMES = ("rtsp", "rtsps", "rtmp", "rtmps", "srt", "udp", "tcp")
+_WEB_SCHEMES = ("http", "https")
+_USUAL_FPS = 25
+
+
+def open_source(location: Location, fps: float | None = None) -> Source:
+    location = os.fspath(location)
+    if files := _frames(location):
+        return stills.open_files(location, files, fps or _USUAL_FPS)
+    _check_stream(location, fps)
+    if scheme := _scheme(location):
+        # Over UDP, lost packets smear the picture.
+        options = {"rtsp_transport": "tcp"} if scheme.startswith("rtsp") else {}
+        live = scheme in _LIVE_SCHEMES or None
+        return Stream(_public_name(location), location, live, options=options)
+    if camera := _camera(location):
+        if sys.platform == "darwin":
+            options = {"framerate": "30"}
+            return Stream(location, camera, True, format="avfoundation", options=options)
+        return Stream(location, camera, True, format="v4l2")
+    if Path(location).is_file() and (animation := stills.open_webp(Path(location))):
+        return animation
+    # Without the prefix, FFmpeg would read `10:30.mp4` as a protocol.
+    return Stream(location, f"file:{location}", False)
+
+
+def check(location: str, fps: float | None) -> None:
+    """Refuse a bad file at once. A live source or a pipe is opened only when it can be read."""
+    if not (_frames(location) or Path(location).is_file()):
+        _check_stream(location, fps)
+        return
+    with closing(open_source(location, fps)) as video:
+        any(isinstance(item, Frame) for item in video.read(1, None, threading.Event()))
+
+
+def input_files(location: Location) -> list[Path]:
+    location = os.fspath(location)
+    return [] if _scheme(location) else _frames(location) or [Path(location)]
+
+
+def _check_stream(location: str, fps: float | None) -> None:
+    name = _public_name(location)
+    if scheme := _scheme(location):
+        if scheme not in (known := _LIVE_SCHEMES + _WEB_SCHEMES):
+            raise InvalidInput(f"cannot open {name}: the protocols are {', '.join(known)}")
+    elif not Path(place := _camera(location) or location).exists() and not (
+        sys.platform == "darwin" and place.isdecimal()
+    ):
+        raise InvalidInput(f"cannot open {place}: there is no such file or camera")
+    if fps is not None:
+        raise InvalidInput(f"fps is for a folder of frames; {name} has its own timing")
+
+
+def _frames(location: str) -> list[Path] | None:
+    return None if _scheme(location) else stills.numbered_files(Path(location))
+
+
+def _scheme(location: str) -> str | None:
+    return location.partition("://")[0] if "://" in location else None
+
+
+def _camera(location: str) -> str | None:
+    if location.isdecimal() and not Path(location).exists():
+        return location if sys.platform == "darwin" else f"/dev/video{location}"
+    return location if str(Path(location).resolve()).startswith("/dev/video") else None
+
+
+def _public_name(location: str) -> str:
+    """Cameras' addresses hold passwords, before the host or in the query."""
+    return re.sub(r"(?<=://).*@", "", location).split("?")[0] if "://" in location else location

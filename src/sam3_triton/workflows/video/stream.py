@@ -1,0 +1,137 @@
+"""Frames and sound that FFmpeg reads, from a file, a camera or the network."""
+
+import threading
+import time
+from collections.abc import Iterator
+from fractions import Fraction
+from typing import Any
+
+import av
+
+from sam3_triton.errors import InvalidInput, Sam3Error
+from sam3_triton.workflows.video import colour
+from sam3_triton.workflows.video.clock import Clock
+from sam3_triton.workflows.video.frame import Frame, Layout
+from sam3_triton.workflows.video.source import Item, Source
+
+TIMEOUT = 10.0  # seconds that a stream may stay silent
+_EXACT_LENGTH = {"mp4", "matroska"}  # containers whose stated duration is no estimate
+
+
+class Stream(Source):
+    def __init__(self, name: str, target: str, live: bool | None, **how: Any) -> None:
+        """`live` is None where only the source can tell."""
+        # Or, in joined MPEG-TS recordings, tracks that are numbered anew would be passed over.
+        how["container_options"] = {"merge_pmt_versions": "1"}
+        if "://" in target and not target.startswith("file:"):
+            how["timeout"] = TIMEOUT
+        started = time.monotonic()
+        try:
+            self._container = av.open(target, "r", metadata_errors="replace", **how)
+        except (av.FFmpegError, ValueError) as error:
+            if target.startswith("file:"):
+                raise InvalidInput(f"cannot open {name}: {_cause(error)}") from None
+            # RTSP reports silence as bad data.
+            cause = _silence() if time.monotonic() - started >= TIMEOUT else _cause(error)
+            raise Sam3Error(f"cannot open {name}: {cause}") from None
+        stream: Any = self._container.streams.best("video")
+        if stream is None or stream.codec_context is None:
+            self._container.close()
+            raise InvalidInput(f"cannot open {name}: it has no video that can be decoded")
+        self.live = not self._container.duration if live is None else live
+        seconds = None if self.live else (self._container.duration or 0) / av.time_base or None
+        super().__init__(name, stream.guessed_rate or stream.average_rate or Fraction(25), seconds)
+        stream.thread_type = "SLICE"  # frame threads add delay, and swallow errors at the end
+        self.audio = None if self.live else self._container.streams.best("audio")
+        self.joinable = bool(self._container.format.flags & av.format.Flags.ts_discont.value)
+        self.aspect, self.tick = stream.sample_aspect_ratio, stream.time_base
+        self._stream, self._damaged = stream, 0
+        self._reader: threading.Thread | None = None
+        self._closing = threading.Event()
+
+    def close(self) -> None:
+        self._closing.set()
+        if self._reader is None:
+            self._container.close()
+        else:
+            self._reader.join(1)  # it closes the container itself, when its read returns
+
+    def _items(self, stride: int, stop: threading.Event) -> Iterator[Item]:
+        return self._newest(stride, stop) if self.live else self._everything()
+
+    def _everything(self) -> Iterator[Item]:
+        start = None if self.live else Fraction(self._container.start_time or 0, av.time_base)
+        clock = Clock(start, 1 / self.rate, self.tick, self.joinable)
+        layout, index, end = None, 0, 0.0
+        try:
+            for packet in self._container.demux():
+                if packet.pts is not None and packet.time_base:
+                    end = max(end, float((packet.pts + (packet.duration or 0)) * packet.time_base))
+                if packet.stream is self.audio and packet.size:
+                    clock.hold(packet)
+                for decoded in self._decode(packet) if packet.stream is self._stream else ():
+                    colour.check(decoded, self.name)
+                    layout = layout or Layout.of(decoded)
+                    yield Frame(index, *clock.place(decoded), layout, decoded)
+                    index += 1
+                yield from clock.release()
+        except av.FFmpegError as error:
+            self.faults.append(f"{self.name} broke off after {index} frames: {_cause(error)}")
+        yield from clock.release(everything=True)
+        exact = not _EXACT_LENGTH.isdisjoint(self._container.format.name.split(","))
+        if exact and self.seconds and end < self.seconds - 0.25 - 2 / self.rate:
+            self.faults.append(
+                f"{self.name} is cut short: it ends at {end:.1f} s of {self.seconds:.1f} s"
+            )
+
+    def _decode(self, packet: av.Packet) -> list[av.VideoFrame]:
+        try:
+            frames = self._stream.decode(packet)
+            damaged = sum(frame.is_corrupt for frame in frames)
+        except av.InvalidDataError:
+            frames, damaged = [], 1
+        if damaged and not self.live:  # a stream is joined in mid-picture, and loses packets
+            self._damaged += damaged
+            self.faults[:] = [f"{self.name} has {self._damaged} damaged frames"]
+        return frames
+
+    def _newest(self, stride: int, stop: threading.Event) -> Iterator[Frame]:
+        """A thread keeps up with the source, so that a slow model falls no further behind."""
+        changed = threading.Condition()
+        waiting: list[Frame] = []
+
+        def keep_up() -> None:
+            try:
+                for frame in self._everything():
+                    if self._closing.is_set():
+                        break
+                    if isinstance(frame, Frame) and frame.index % stride == 0:
+                        with changed:
+                            self.dropped += len(waiting)
+                            waiting[:] = [frame]
+                            changed.notify()
+            except Exception as error:
+                self.faults.append(f"cannot read {self.name}: {_cause(error)}")
+            finally:
+                self._container.close()
+
+        self._reader = threading.Thread(target=keep_up, name="video-source", daemon=True)
+        self._reader.start()
+        while not stop.is_set() and (self._reader.is_alive() or waiting):
+            with changed:
+                frame = waiting.pop() if changed.wait_for(lambda: waiting, 0.1) else None
+            if frame is not None:
+                yield frame
+
+
+def _silence() -> str:
+    return f"nothing came for {TIMEOUT:g} s"
+
+
+def _cause(error: Exception) -> str:
+    """Without the address, which PyAV's own message repeats, password and all."""
+    if isinstance(error, av.ExitError):
+        return _silence()
+    if isinstance(error, av.InvalidDataError | av.EOFError):
+        return "it is damaged, or not a video"
+    return getattr(error, "strerror", None) or str(error)
