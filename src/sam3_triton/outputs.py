@@ -11,6 +11,7 @@ from PIL import Image
 from sam3_triton.errors import InvalidInput
 
 PICTURE_SUFFIXES = (".png", ".jpg", ".jpeg", ".webp", ".tif", ".tiff", ".bmp")
+_OPEN_FILES = ("/dev/stdout", "/dev/stderr", "/dev/fd/", "/proc/self/fd/")
 _LONGEST_SIDES = {".jpg": 65_500, ".jpeg": 65_500, ".webp": 16_383}
 
 
@@ -23,7 +24,7 @@ def check_output(path: Path, inputs: Iterable[str | Path], suffixes: Iterable[st
     for source in map(Path, inputs):
         if path.exists() and source.exists() and path.samefile(source):
             raise InvalidInput(f"cannot write {path}: it is the input {source}")
-    if not path.exists() or path.is_file():  # a file is replaced, so its folder is written to
+    if not is_stream(path):  # a file is replaced, so its folder is written to
         _check_place(path, Path(os.path.realpath(path)).parent)
     if path.exists() and not os.access(path, os.W_OK):
         raise InvalidInput(f"cannot write {path}: permission denied")
@@ -70,8 +71,8 @@ def put_in_place(whole: Path, path: Path) -> None:
 
 
 def is_stream(path: Path) -> bool:
-    """A pipe or a device, which is written to and never replaced."""
-    return path.exists() and not path.is_file()
+    """A pipe, a device or a file that the shell has opened: written to, and never replaced."""
+    return str(path).startswith(_OPEN_FILES) or (path.exists() and not path.is_file())
 
 
 def write_text(path: Path, text: str) -> None:

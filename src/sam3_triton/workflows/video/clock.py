@@ -23,7 +23,8 @@ class Clock:
         self._last: Fraction | None = None
         self._held: deque[Any] = deque()
         self._sound_origin: Fraction | None = None
-        self._sound_end = Fraction(0)
+        self._sound_start = self._sound_end = Fraction(0)  # since its last timestamp
+        self._newest_sound = Fraction(0)  # the last timestamp that was held
 
     def place(self, frame: av.VideoFrame) -> tuple[Fraction, Fraction]:
         """A frame's time and duration."""
@@ -39,6 +40,10 @@ class Clock:
         return moment, frame.duration * self._tick if frame.duration else self._usual
 
     def hold(self, sound: av.Packet) -> None:
+        if self._joinable and sound.pos is None:
+            sound.pts = sound.dts = None  # FFmpeg's guess, from a sample rate that may be past
+        if sound.pts is not None and sound.time_base:
+            self._newest_sound = sound.pts * sound.time_base
         self._held.append(sound)
 
     def release(self, everything: bool = False) -> Iterator[av.Packet]:
@@ -51,7 +56,8 @@ class Clock:
                 overdue = everything or len(self._held) * length > _LONGEST_HOLD
                 if (origin := self._origin_of_sound(stamp, overdue)) is None:
                     return
-                self._sound_origin, self._sound_end = origin, stamp - origin
+                self._sound_origin = origin
+                self._sound_start = self._sound_end = stamp - origin
                 packet.pts = packet.dts = round(self._sound_end / packet.time_base)
             self._sound_end += length
             yield self._held.popleft()
@@ -63,11 +69,12 @@ class Clock:
         return moment < max(due - 1, Fraction(0))
 
     def _origin_of_sound(self, stamp: Fraction, overdue: bool) -> Fraction | None:
-        end, own = self._sound_end, self._sound_origin
-        if own is not None and abs(stamp - own - end) <= _JITTER:
+        earliest, own = self._sound_start - _JITTER, self._sound_origin
+        if own is not None and earliest <= stamp - own <= self._sound_end + 1:
             return own
         if self._origin is not None and self._last is not None:
-            moment, reach = stamp - self._origin, LONGEST_PAUSE if overdue else 1 + self._usual
-            if abs(moment - self._last) <= reach and (own is None or moment >= end - _JITTER):
+            shown, reach = self._origin + self._last, LONGEST_PAUSE if overdue else 1 + self._usual
+            met = min(abs(stamp - shown), abs(self._newest_sound - shown)) <= reach
+            if met and stamp <= shown + reach and (own is None or stamp - self._origin >= earliest):
                 return self._origin
-        return stamp - end if overdue else None  # the sound's clock alone has jumped
+        return stamp - self._sound_end if overdue else None  # the sound's clock alone has jumped

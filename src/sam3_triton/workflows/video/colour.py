@@ -38,20 +38,10 @@ _WHITE = 203  # cd/m2 of white paper in HDR (ITU-R BT.2408)
 # Light is kept up to half of white. Above that it bends towards 1, and so is never clipped.
 _ROLL_OFF = "if(lte(ld(0),0.5),ld(0),1-0.25/ld(0))"
 # From linear RGB in these primaries to BT.709's, by rows.
-_GAMUTS: dict[int, tuple[float, ...]] = {
-    ColorPrimaries.BT709: (1, 0, 0, 0, 1, 0, 0, 0, 1),
-    ColorPrimaries.BT2020: (
-        1.6605,
-        -0.5876,
-        -0.0728,
-        -0.1246,
-        1.1329,
-        -0.0083,
-        -0.0182,
-        -0.1006,
-        1.1187,
-    ),
-    ColorPrimaries.SMPTE432: (1.2249, -0.2249, 0.0, -0.0421, 1.0421, 0.0, -0.0196, -0.0786, 1.0983),
+_GAMUTS: dict[int, str] = {
+    ColorPrimaries.BT709: "1 0 0  0 1 0  0 0 1",
+    ColorPrimaries.BT2020: "1.6605 -.5876 -.0728  -.1246 1.1329 -.0083  -.0182 -.1006 1.1187",
+    ColorPrimaries.SMPTE432: "1.2249 -.2249 0  -.0421 1.0421 0  -.0196 -.0786 1.0983",
 }
 _filtering = threading.Lock()  # runs in several threads share the filters
 
@@ -89,7 +79,7 @@ def _tone_mapper(size: tuple[int, int], curve: ColorTrc, primaries: int) -> av.f
     """The scaler can do this too, but takes seconds to start and either clips or darkens."""
     light = f"st(0,val/maxval);st(0,({_LIGHT[curve]})/{_WHITE});maxval*{_ROLL_OFF}"
     gamut = _GAMUTS.get(primaries, _GAMUTS[ColorPrimaries.BT2020])
-    mix = dict(zip((to + of for to in "rgb" for of in "rgb"), map(str, gamut), strict=True))
+    mix = dict(zip((to + of for to in "rgb" for of in "rgb"), gamut.split(), strict=True))
     signal = "maxval*pow(val/maxval,1/2.4)"
     graph = av.filter.Graph()
     graph.link_nodes(

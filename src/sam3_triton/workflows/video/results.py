@@ -9,6 +9,7 @@ from typing import TextIO
 import av
 from PIL import Image
 
+from sam3_triton import outputs
 from sam3_triton.errors import Sam3Error
 from sam3_triton.workflows.video.drafts import Drafts
 from sam3_triton.workflows.video.frame import Frame
@@ -44,7 +45,7 @@ class Results:
                 self._writer.write(frame, picture)
         if line is not None and self._lines is not None:
             with self._writing(self._lines):
-                self._text = self._text or self._drafts.places[self._lines].open("w", newline="")
+                self._text = self._text or self._drafts.places[self._lines].open("a", newline="")
                 self._whole_lines += _put(self._text, line)
         elif line is not None and self._text is not None:
             _put(self._text, line)
@@ -74,7 +75,7 @@ class Results:
         for path, draft in list(self._drafts.places.items()):
             broken = path in self._errors
             if path == self._lines:
-                if broken and draft.is_file():
+                if broken and not outputs.is_stream(draft):
                     os.truncate(draft, self._whole_lines)
                 readable = self._whole_lines > 0
             else:  # an MP4 without its index does not play, unless it is in fragments

@@ -10,7 +10,8 @@ import numpy as np
 from sam3_triton.workflows.video.clock import LONGEST_PAUSE
 from sam3_triton.workflows.video.source import Source
 
-_PLAYABLE = ("aac", "mp3", "ac3", "eac3", "alac")
+_STEADY = ("aac", "alac")  # a track's header fixes their format
+_CHANGEABLE = ("mp3", "ac3", "eac3")  # each packet states its own, and MP4 allows only one
 _LEAST_MP3_RATE = 16_000  # that MP4 allows
 _BROADCAST = ("aac", "aac_latm", "mp3", "eac3")  # the last two also decode MP2 and AC-3
 _RATE = 48_000
@@ -101,5 +102,8 @@ class EncodedSound:
 
 def add_sound(container: Any, source: Source) -> CopiedSound | EncodedSound:
     codec = source.audio.codec_context.codec.canonical_name
-    fits = codec in _PLAYABLE and (codec != "mp3" or source.audio.rate >= _LEAST_MP3_RATE)
-    return (CopiedSound if fits and not source.joinable else EncodedSound)(container, source)
+    if codec in _CHANGEABLE:
+        fits = source.is_mp4 and source.audio.rate >= _LEAST_MP3_RATE
+    else:
+        fits = codec in _STEADY and not source.joinable
+    return (CopiedSound if fits else EncodedSound)(container, source)

@@ -20,6 +20,7 @@ class Source(ABC):
     live = False
     audio: Any = None  # the main sound track
     joinable = False  # recordings can be put end to end, each with its own clock and format
+    is_mp4 = False
     aspect: Fraction | None = None  # of a pixel
     tick = Fraction(1, 90_000)  # the unit of its timestamps
 

@@ -12,7 +12,7 @@ from PIL import Image, ImageSequence
 
 from sam3_triton import images
 from sam3_triton.errors import InvalidInput
-from sam3_triton.image_headers import declared_size
+from sam3_triton.images.headers import declared_size
 from sam3_triton.limits import Limits
 from sam3_triton.outputs import PICTURE_SUFFIXES
 from sam3_triton.workflows.video.frame import Frame, Layout

@@ -42,8 +42,10 @@ class Stream(Source):
         seconds = None if self.live else (self._container.duration or 0) / av.time_base or None
         super().__init__(name, stream.guessed_rate or stream.average_rate or Fraction(25), seconds)
         stream.thread_type = "SLICE"  # frame threads add delay, and swallow errors at the end
-        self.audio = None if self.live else self._container.streams.best("audio")
+        if not self.live and (tracks := self._container.streams.audio):
+            self.audio = self._container.streams.best("audio") or tracks[0]  # it may start late
         self.joinable = bool(self._container.format.flags & av.format.Flags.ts_discont.value)
+        self.is_mp4 = "mp4" in self._container.format.name.split(",")
         self.aspect, self.tick = stream.sample_aspect_ratio, stream.time_base
         self._stream, self._damaged = stream, 0
         self._reader: threading.Thread | None = None
@@ -85,6 +87,8 @@ class Stream(Source):
             )
 
     def _decode(self, packet: av.Packet) -> list[av.VideoFrame]:
+        if not packet.size and packet.pts is not None:  # "the same again", and not the end
+            return []
         try:
             frames = self._stream.decode(packet)
             damaged = sum(frame.is_corrupt for frame in frames)
