@@ -7,6 +7,7 @@ import threading
 import time
 from contextlib import contextmanager, suppress
 from fractions import Fraction
+from itertools import pairwise
 
 import av
 import numpy as np
@@ -57,6 +58,56 @@ def write_clip(path, pictures, stamps=None, turn=None, sound=None, codec="libx26
             frame.sample_rate, frame.pts = 48_000, 0
             container.mux(audio.encode(frame) + audio.encode(None))
     return path
+
+
+def moving(count):
+    return [picture_at(step) for step in range(count)]
+
+
+def write_clapper(path, sound, rate=48_000, layout="mono", start=0, codec="libx264"):
+    """Two seconds, with a flash and a beep after the first. Its clock begins at `start`."""
+    with av.open(f"file:{path}", "w") as container:
+        video = container.add_stream(codec, 25, width=64, height=48)
+        audio = container.add_stream(sound, rate, layout=layout) if sound else None
+        for step in range(50):
+            clap = 25 <= step < 30
+            frame = av.VideoFrame.from_image(Image.new("RGB", (64, 48), (255 * clap,) * 3))
+            frame.pts = 25 * start + step
+            container.mux(video.encode(frame))
+            if audio:
+                beep = clap * np.sin(np.arange(rate // 25) * 3000 / rate) / 2
+                channels = np.tile(beep.astype(np.float32), (audio.layout.nb_channels, 1))
+                frame = av.AudioFrame.from_ndarray(channels, "fltp", layout)
+                frame.sample_rate, frame.pts = rate, rate * start + step * len(beep)
+                frame.time_base = Fraction(1, rate)
+                container.mux(audio.encode(frame))
+        for stream in container.streams:
+            container.mux(stream.encode(None))
+    return path
+
+
+def read_claps(path):
+    """When each flash and each beep begins, and the seconds of sound."""
+    seen = [(f.time, f.to_ndarray(format="gray").mean() > 128) for f in read_clip(path)[0]]
+    with av.open(f"file:{path}") as container:
+        sounds = list(container.decode(audio=0))
+    heard = [(sound.time, np.abs(sound.to_ndarray()).max() > 0.2) for sound in sounds]
+    flashes, beeps = (
+        [time for (_, before), (time, on) in pairwise(states) if on and not before]
+        for states in (seen, heard)
+    )
+    return flashes, beeps, sum(sound.samples / sound.rate for sound in sounds)
+
+
+class Meddling:
+    """The real model, with `change(call number, answer)` applied to each answer."""
+
+    def __init__(self, model, change):
+        self.model, self.change, self.calls = model, change, 0
+
+    def segment(self, *arguments, **options):
+        self.calls += 1
+        return self.change(self.calls, self.model.segment(*arguments, **options))
 
 
 def read_clip(path):

@@ -1,21 +1,27 @@
 import json
+from pathlib import Path
 
 import av
 import numpy as np
 import pytest
 from PIL import Image, ImageOps
-from support.clips import PROMPT, SIZE, picture_at, read_clip, shapes_at, write_clip
+from support.clips import (
+    PROMPT,
+    SIZE,
+    Meddling,
+    moving,
+    picture_at,
+    read_clip,
+    shapes_at,
+    write_clip,
+)
 from support.commands import DEMO, sam3
 
-from sam3_triton import Box, InvalidInput, Sam3Error, ServerUnavailable
+from sam3_triton import Box, InvalidInput, Sam3Error, ServerUnavailable, rle
 from sam3_triton.detections import box_iou
 from sam3_triton.workflows.video import Sampling, annotate, track
 
 PHRASES = PROMPT.split(",")
-
-
-def moving(count):
-    return [picture_at(step) for step in range(count)]
 
 
 @pytest.fixture(scope="module")
@@ -139,17 +145,6 @@ def test_track_yields_frames_until_told_to_stop(pipeline, short):
     assert len(ids_of_shapes(json.loads(tiled.to_json()), 0)) == 3
 
 
-class Meddling:
-    """The real model, with `change(call number, answer)` applied to each answer."""
-
-    def __init__(self, model, change):
-        self.model, self.change, self.calls = model, change, 0
-
-    def segment(self, *arguments, **options):
-        self.calls += 1
-        return self.change(self.calls, self.model.segment(*arguments, **options))
-
-
 def sharpest_edge(frame, box):
     """Inside the box, and so not where the blurred area ends."""
     left, top, right, bottom = box
@@ -223,6 +218,9 @@ def test_a_truncated_file_is_an_error_and_its_frames_are_kept(pipeline, tmp_path
         (["in.mp4", "--output", "out.avi"], "must end in .mp4"),
         (["in.mp4", "--json", "--stride", "0"], "stride is 0"),
         (["in.mp4", "--json", "--seconds", "nan"], "seconds is nan"),
+        (["in.mp4", "--json", "--fps", "10"], "in.mp4 has its own timing"),
+        ([".", "--json", "--fps", "0"], "fps is 0"),
+        ([".", "--json"], "it has no pictures"),
         (["in.mp4", "--json", "--conf", "50"], "between 0 and 1"),
     ],
 )
@@ -246,8 +244,30 @@ def test_an_exemplar_is_not_written_over(pipeline, short, tmp_path):
     assert result.code == 2 and "it is the input" in result.err and saved.read_bytes() == before
 
 
-@pytest.mark.parametrize(("phrase", "warned"), [("person", True), ("square", False)])
-def test_blurring_nothing_is_pointed_out(short, tmp_path, phrase, warned):
-    flags = ("--blur", "--stride", "9", "--output", tmp_path / "out.mp4")
+@pytest.mark.parametrize(
+    ("phrase", "count"),
+    [("person", "nothing blurred"), ("circle", "2 objects blurred in 2 of 2 analysed frames")],
+)
+def test_what_was_blurred_is_counted(short, tmp_path, phrase, count):
+    flags = ("--blur", "--stride", "4", "--output", tmp_path / "out.mp4")
     result = sam3("video", short, "--prompt", phrase, *flags, *DEMO)
-    assert result.code == 0 and ("nothing is blurred" in result.err) == warned
+    assert result.code == 0 and result.err.endswith(f"out.mp4, with {count}\n")
+    assert ("Warning: nothing was found" in result.err) == (phrase == "person")
+
+
+def test_released_json_lines_are_read_and_still_written(pipeline, tmp_path):
+    """The file is from the first release: `sam3 video` on this clip, with these phrases."""
+    clip = write_clip(tmp_path / "in.mp4", moving(2))
+    annotate(pipeline, clip, PHRASES, lines=tmp_path / "out.jsonl")
+    files = (Path(__file__).with_name("released.jsonl"), tmp_path / "out.jsonl")
+    old, new = ([json.loads(line) for line in file.read_text().splitlines()] for file in files)
+    assert len(old) == 2
+    for step, (before, after) in enumerate(zip(old, new, strict=True)):
+        assert before | {"detections": []} == after | {"detections": []}
+        assert list(before["detections"][0]) == list(after["detections"][0])
+        assert len(set(ids_of_shapes(before, step))) == 3
+        masks = [
+            sum(rle.decode(d["mask"]["counts"], *d["mask"]["size"]) for d in line["detections"]) > 0
+            for line in (before, after)
+        ]
+        assert (masks[0] & masks[1]).sum() > 0.99 * (masks[0] | masks[1]).sum() > 0
