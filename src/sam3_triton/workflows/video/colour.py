@@ -23,17 +23,13 @@ _UNREAD = {
     16: "YCgCo-Re",
     17: "YCgCo-Ro",
 }
-# From a signal of 0 to 1, in ld(0), to cd/m2 (ITU-R BT.2100). HLG's gamma is applied by channel.
-_LIGHT = {
-    ColorTrc.SMPTE2084: (
-        "st(0,pow(ld(0),1/78.84375));"
-        "10000*pow(max(ld(0)-0.8359375,0)/(18.8515625-18.6875*ld(0)),1/0.1593017578125)"
-    ),
-    ColorTrc.ARIB_STD_B67: (
-        "1000*pow(if(lte(ld(0),0.5),ld(0)*ld(0)/3,"
-        "(exp((ld(0)-0.55991073)/0.17883277)+0.28466892)/12),1.2)"
-    ),
-}
+_HDR = (ColorTrc.SMPTE2084, ColorTrc.ARIB_STD_B67)
+# From a signal of 0 to 1, in ld(0): PQ to cd/m2, and HLG to a scene's light (ITU-R BT.2100).
+_PQ = (
+    "st(0,pow(ld(0),1/78.84375));"
+    "10000*pow(max(ld(0)-0.8359375,0)/(18.8515625-18.6875*ld(0)),1/0.1593017578125)"
+)
+_HLG = "if(lte(ld(0),0.5),ld(0)*ld(0)/3,(exp((ld(0)-0.55991073)/0.17883277)+0.28466892)/12)"
 _WHITE = 203  # cd/m2 of white paper in HDR (ITU-R BT.2408)
 # Light is kept up to half of white. Above that it bends towards 1, and so is never clipped.
 _ROLL_OFF = "if(lte(ld(0),0.5),ld(0),1-0.25/ld(0))"
@@ -56,7 +52,7 @@ def check(frame: av.VideoFrame, name: str) -> None:
 
 def tags(frame: av.VideoFrame) -> tuple[int, int]:
     """The primaries and the transfer curve of what `to_rgb` returns."""
-    if frame.color_trc in _LIGHT:
+    if frame.color_trc in _HDR:
         return ColorPrimaries.BT709, ColorTrc.BT709
     return frame.color_primaries, frame.color_trc
 
@@ -64,9 +60,9 @@ def tags(frame: av.VideoFrame) -> tuple[int, int]:
 def to_rgb(frame: av.VideoFrame, size: tuple[int, int]) -> Pixels:
     matrix = Colorspace.DEFAULT if frame.colorspace == _RESERVED else None
     rgb: Any = frame.reformat(
-        *size, "gbrp16le" if frame.color_trc in _LIGHT else "rgb24", src_colorspace=matrix
+        *size, "gbrap16le" if frame.color_trc in _HDR else "rgb24", src_colorspace=matrix
     )
-    if frame.color_trc in _LIGHT:
+    if frame.color_trc in _HDR:
         with _filtering:
             graph = _tone_mapper(size, ColorTrc(frame.color_trc), frame.color_primaries)
             graph.vpush(rgb)
@@ -77,19 +73,34 @@ def to_rgb(frame: av.VideoFrame, size: tuple[int, int]) -> Pixels:
 @lru_cache(maxsize=4)
 def _tone_mapper(size: tuple[int, int], curve: ColorTrc, primaries: int) -> av.filter.Graph:
     """The scaler can do this too, but takes seconds to start and either clips or darkens."""
-    light = f"st(0,val/maxval);st(0,({_LIGHT[curve]})/{_WHITE});maxval*{_ROLL_OFF}"
     gamut = _GAMUTS.get(primaries, _GAMUTS[ColorPrimaries.BT2020])
     mix = dict(zip((to + of for to in "rgb" for of in "rgb"), gamut.split(), strict=True))
-    signal = "maxval*pow(val/maxval,1/2.4)"
     graph = av.filter.Graph()
+
+    def each_channel(formula: str) -> Any:
+        table = f"st(0,val/maxval);maxval*({formula})"
+        return graph.add("lutrgb", r=table, g=table, b=table)
+
+    light, to_screen = _PQ, []
+    if curve == ColorTrc.ARIB_STD_B67:
+        # HLG's gamma of 1.2 acts on luminance, which is held in the alpha channel meanwhile.
+        light = "1000*ld(0)"
+        to_screen = [
+            each_channel(_HLG),
+            graph.add("colorchannelmixer", "ar=.2627:ag=.678:ab=.0593:aa=0"),
+            graph.add("lutrgb", a="maxval*pow(val/maxval,0.2)"),
+            graph.add("setparams", range="pc"),  # or the next filter lifts black
+            graph.add("premultiply", inplace="1"),
+        ]
     graph.link_nodes(
         graph.add(
             "buffer",
-            f"video_size={size[0]}x{size[1]}:pix_fmt=gbrp16le:time_base=1:colorspace=gbr:range=pc",
+            f"video_size={size[0]}x{size[1]}:pix_fmt=gbrap16le:time_base=1:colorspace=gbr:range=pc",
         ),
-        graph.add("lutrgb", r=light, g=light, b=light),
+        *to_screen,
+        each_channel(f"st(0,({light})/{_WHITE});{_ROLL_OFF}"),
         graph.add("colorchannelmixer", **mix),
-        graph.add("lutrgb", r=signal, g=signal, b=signal),
+        each_channel("pow(ld(0),1/2.4)"),
         graph.add("buffersink"),
     ).configure()
     return graph
