@@ -16,7 +16,7 @@ from sam3_triton.contract import DECODER, GEOMETRY, PADDING_LABEL, TEXT, VISION,
 from sam3_triton.convert.bundle import Graph
 from sam3_triton.network.checkpoint import Checkpoint
 from sam3_triton.network.stages import load_stages
-from sam3_triton.outputs import replacing
+from sam3_triton.outputs import put_in_place, replacing
 from sam3_triton.pipeline.tokenizer import Tokenizer
 from sam3_triton.stored.manifest import WHOLE
 from sam3_triton.stored.tensors import shape_of
@@ -137,7 +137,7 @@ def _save(model: Any, path: Path) -> list[Path]:
         ir.save(model, scratch / path.name, external_data=data.name, size_threshold_bytes=1 << 16)
         path.unlink(missing_ok=True)  # never an old graph over new weights
         for target in (data, path):
-            (scratch / target.name).replace(target)
+            put_in_place(scratch / target.name, target)
     finally:
         shutil.rmtree(scratch)
     return [data]

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from sam3_triton import keys
 from sam3_triton.errors import SetupError
+from sam3_triton.outputs import put_in_place
 from sam3_triton.server.options import ServeOptions
 
 _USE = "metadata,inference,model-config,statistics"
@@ -21,7 +22,7 @@ def new_admin_key(path: Path) -> str:
     descriptor, partial = tempfile.mkstemp(dir=path.parent)  # only its owner can read it
     with os.fdopen(descriptor, "w") as file:
         file.write(key)
-    Path(partial).replace(path)
+    put_in_place(Path(partial), path)
     return key
 
 

@@ -13,6 +13,7 @@ from sam3_triton.cache import build_once, cache_dir
 from sam3_triton.contract import PIPELINE, STAGES, ModelSpec
 from sam3_triton.deployment import Deployment
 from sam3_triton.errors import InvalidInput
+from sam3_triton.outputs import put_in_place, write_text
 from sam3_triton.server import configs, settings
 from sam3_triton.server.options import ServeOptions
 from sam3_triton.signature import Signature
@@ -80,7 +81,7 @@ def fill(folder: Path, deployment: Deployment) -> None:
                 os.link(source.resolve(), partial)
             except OSError:
                 shutil.copyfile(source, partial)
-            partial.replace(target)
+            put_in_place(partial, target)
 
 
 def stock_texts(deployment: Deployment | None = None) -> dict[str, str]:
@@ -130,7 +131,7 @@ def _plans(folder: Path, deployment: Deployment) -> dict[Path, Path]:
 def _write(folder: Path, texts: dict[str, str]) -> None:
     for name, text in texts.items():
         (folder / name.partition("/")[0] / "1").mkdir(parents=True, exist_ok=True)
-        (folder / name).write_text(text)
+        write_text(folder / name, text)
 
 
 if __name__ == "__main__":  # in a checkout, after a change to the contract
