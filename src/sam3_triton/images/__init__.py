@@ -14,6 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, ImageFile, UnidentifiedImageError
 
+from sam3_triton import tracebacks
 from sam3_triton.errors import InvalidInput
 from sam3_triton.images.headers import declared_size
 from sam3_triton.images.samples import Pixels, from_array, orientation, to_8_bits, upright_rgb
@@ -112,6 +113,7 @@ def inspect(data: bytes, limits: Limits) -> Header:
         return Header(orientation(image) if plain_jpeg else 1, plain_jpeg, image.size)
 
 
+@tracebacks.dropped
 def decode(data: bytes, limits: Limits, page: int | None = None) -> Image.Image:
     _check_length(data, limits)
     with _decoding():

@@ -7,12 +7,12 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
-from typing import Unpack
+from typing import Unpack, cast
 
 import torch
 from PIL import Image
 
-from sam3_triton import images, selection
+from sam3_triton import images, selection, tracebacks
 from sam3_triton.contract import VISION
 from sam3_triton.deployment import Deployment
 from sam3_triton.detections import Answer, Detections
@@ -56,6 +56,7 @@ class Pipeline:
         self._images: Cache[ImageFeatures] = Cache(image_cache_mb)
         self._lanes = Lanes(runner.device)
 
+    @tracebacks.dropped
     def segment(
         self, image: images.ImageLike, prompts: Prompts, **options: Unpack[Options]
     ) -> Detections:
@@ -63,6 +64,7 @@ class Pipeline:
         with images.naming(image):
             return self.run(Request.of(image, prompts, **options))
 
+    @tracebacks.dropped
     def exemplar(
         self, image: images.ImageLike, boxes: Box | Sequence[Box], label: str = BOX_LABEL
     ) -> Exemplar:
@@ -74,10 +76,10 @@ class Pipeline:
         return self.deployment.info(self._split)
 
     def run(self, request: Request) -> Detections:
-        (answer,) = self.run_batch([request])
-        if isinstance(answer, Exception):
-            raise answer
-        return answer
+        answers = list(self.run_batch([request]))
+        if isinstance(answers[0], Detections):
+            return answers[0]
+        raise cast(Exception, answers.pop())  # from no variable, which its traceback would hold
 
     def run_batch(self, requests: Sequence[Request]) -> Iterator[Detections | Exception]:
         """Each answer in turn, as soon as it is ready. A request that fails, fails alone."""
@@ -98,6 +100,8 @@ class Pipeline:
                         yield job.outcome[0]
                 finally:
                     lane.finish()  # before the jobs' tensors can be reused on another stream
+                    for job in jobs:
+                        job.outcome.clear()  # an error's traceback holds the job: a cycle
 
     def is_quick(self, request: Request) -> bool:
         """Whether it should take only milliseconds, and nearly all of them on the GPU."""

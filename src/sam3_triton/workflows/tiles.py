@@ -13,9 +13,10 @@ from typing import Unpack
 import numpy as np
 from PIL import Image
 
-from sam3_triton import images, selection
+from sam3_triton import images, selection, tracebacks
 from sam3_triton.detections import Detections
 from sam3_triton.errors import InvalidInput
+from sam3_triton.images.samples import Pixels
 from sam3_triton.limits import Limits
 from sam3_triton.prompts import Prompt, Prompts, as_prompts
 from sam3_triton.request import Options, Request, Segmenter
@@ -29,6 +30,7 @@ _WHOLE_SIDE = 4096  # the whole image is sent no larger: the model sees far less
 _IN_FLIGHT = 8
 
 
+@tracebacks.dropped
 def segment_tiled(
     segmenter: Segmenter,
     image: images.ImageLike,
@@ -47,11 +49,9 @@ def segment_tiled(
     request = Request(b"", as_prompts(prompts), **options)
     data = images.read(image)  # once: it may be a pipe
     with images.naming(image):
-        width, height = (
-            images.inspect(data, limits).size if isinstance(data, bytes) else data.shape[1::-1]
-        )
-        if len(tile_rects(width, height, tile)) == 1:  # or too many, which is said before decoding
+        if count_tiles(data, tile, limits) == 1:
             return segmenter.segment(data, request.prompts, **options)
+        _check_portable(request.prompts)
         picture = images.load(data, limits)
     rects = tile_rects(*picture.size, tile)
 
@@ -123,6 +123,13 @@ def check_tile(tile: int) -> None:
         )
 
 
+def count_tiles(image: bytes | Pixels, tile: int, limits: Limits) -> int:
+    """From the header alone, so that too many are refused before anything is decoded."""
+    check_tile(tile)
+    size = images.inspect(image, limits).size if isinstance(image, bytes) else image.shape[1::-1]
+    return len(tile_rects(size[0], size[1], tile))
+
+
 def tile_rects(width: int, height: int, tile: int) -> list[Rect]:
     """Tiles of one size, evenly spread, that cover the image."""
 
@@ -158,15 +165,19 @@ def _shrunk(prompt: Prompt, factor: int) -> Prompt:
     return replace(prompt, boxes=boxes)
 
 
+def _check_portable(prompts: Sequence[Prompt]) -> None:
+    for prompt in prompts:
+        if prompt.boxes and not any(box.positive for box in prompt.boxes):
+            raise InvalidInput(
+                f"the prompt {prompt.label!r} has only negative boxes, which cannot be carried "
+                "from tile to tile; add a positive box, or leave out the boxes or the tiling"
+            )
+
+
 def _portable(segmenter: Segmenter, picture: Image.Image, prompt: Prompt, tile: int) -> Prompt:
     """Most tiles do not hold the boxes, so these travel as an exemplar, made at a tile's scale."""
     if not prompt.boxes:
         return prompt
-    if not any(box.positive for box in prompt.boxes):
-        raise InvalidInput(
-            f"the prompt {prompt.label!r} has only negative boxes, which cannot be carried from "
-            "tile to tile; add a positive box, or leave out the boxes or the tiling"
-        )
     corners = np.array([[(b.x, b.y), (b.x + b.w, b.y + b.h)] for b in prompt.boxes])
     low, high = np.floor(corners.min((0, 1))), np.ceil(corners.max((0, 1)))
     sides = np.minimum(max(tile, *(high - low)), picture.size)

@@ -67,6 +67,8 @@ def segment(
     with images.naming(image):
         if checkpoint is not None:
             images.inspect(data, limits)
+        if tile is not None:
+            tiles.count_tiles(data, tile, limits)
         picture = None if output is None else images.load(data, limits)
         with options.segmenter(url, checkpoint, runtime, size, precision, device, limits) as model:
             if tile is None:

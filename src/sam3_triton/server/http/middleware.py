@@ -11,6 +11,7 @@ from starlette.datastructures import Headers, MutableHeaders
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from sam3_triton import tracebacks
 from sam3_triton.server.http.failures import failure, response_to
 from sam3_triton.server.http.metrics import HttpMetrics
 
@@ -50,6 +51,7 @@ class Recorded:
             if (response := response_to(error)) is None:
                 log.exception("request %s failed", request_id)
                 response = failure(500, f"internal error; see request {request_id} in the log")
+            tracebacks.drop(error)  # its frames hold the body, and perhaps a decoded picture
             if not status:
                 await response(scope, receive, send_with_id)
         seconds = time.perf_counter() - started

@@ -10,6 +10,7 @@ from urllib.parse import parse_qsl
 
 import fastapi
 from fastapi import APIRouter, HTTPException, Response
+from PIL import Image
 
 from sam3_triton import draw, images
 from sam3_triton.detections import Detections
@@ -25,6 +26,7 @@ from sam3_triton.server.http.failures import documented
 from sam3_triton.server.http.schema import Answer, SegmentForm
 from sam3_triton.server.http.tiling import TiledCall
 from sam3_triton.server.http.upstream import Upstream
+from sam3_triton.workflows.tiles import count_tiles
 
 _EXAMPLE = "curl -F image=@photo.jpg -F prompt=person"
 _BODY_TYPES = ("multipart/form-data", "image/", "application/octet-stream")
@@ -52,6 +54,8 @@ def routes(backend: Backend, upstream: Upstream, admission: Admission) -> APIRou
     limits = backend.limits
     # Few threads, since each may hold a whole decoded picture.
     painters, tilers = ThreadPoolExecutor(2, "painter"), ThreadPoolExecutor(2, "tiler")
+    # malloc gives back only blocks above 32 MB, so each thread would keep its largest picture.
+    Image.core.set_block_size(64 << 20)
 
     async def find(question: Request, asked: SegmentForm, request_id: str) -> Detections:
         if not asked.tile:
@@ -134,6 +138,8 @@ def _question(image: bytes, asked: SegmentForm, limits: Limits) -> Request:
             f"so send the file itself: {_EXAMPLE}"
         )
     images.inspect(image, limits)
+    if asked.tile:
+        count_tiles(image, asked.tile, limits)
     return question
 
 

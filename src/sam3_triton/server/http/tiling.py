@@ -8,7 +8,7 @@ from functools import partial
 from threading import Lock
 from typing import Unpack, cast
 
-from sam3_triton import images
+from sam3_triton import images, tracebacks
 from sam3_triton.detections import Detections
 from sam3_triton.exemplars import Exemplar
 from sam3_triton.limits import Limits
@@ -51,6 +51,7 @@ class TiledCall:
     ) -> Exemplar:
         return replace(self._ask(Request.for_exemplar(image, boxes)).exemplars[0], label=label)
 
+    @tracebacks.dropped
     def _ask(self, request: Request) -> Detections:
         with self._lock:
             if self._cancelled:
