@@ -95,7 +95,7 @@ def reference_questions() -> Iterator[Question]:
         with Image.open(path) as picture:
             answer = {"width": picture.width, "height": picture.height}
         objects = [found | {"label": case["text"] or "object"} for found in case["detections"]]
-        boxes = ";".join(str(Box(*box)) for box in case["boxes"])
+        boxes = " ".join(str(Box(*box)) for box in case["boxes"])
         options = {"group_similar": True}
         yield Question(
             path.read_bytes(), case["text"], boxes, options, answer | {"detections": objects}

@@ -83,9 +83,9 @@ def corners(box):
 
 def sent_boxes(visitor, dragged, slack=1):
     """The boxes in the curl call, which must lie where they were dragged."""
-    count = re.compile(r"boxes=" + ";".join(["(pos|neg):[\\d,]+"] * len(dragged)) + r"[' ]")
+    count = re.compile("boxes=(" + " ".join([r"(?:pos|neg):[\d,]+"] * len(dragged)) + r")'? \\")
     expect(visitor.page.locator("#curl")).to_contain_text(count)
-    sent = parse_boxes(re.search(r"boxes=([^' ]+)", visitor.copy("curl"))[1])
+    sent = parse_boxes(count.search(visitor.copy("curl"))[1])
     assert [box.positive for box in sent] == [box.positive for box in dragged]
     np.testing.assert_allclose(list(map(corners, sent)), list(map(corners, dragged)), atol=slack)
     return sent
