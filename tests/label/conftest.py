@@ -1,3 +1,4 @@
+import json
 import shutil
 
 import pytest
@@ -66,6 +67,15 @@ def run(model, inbox, out):
     """Labels the inbox, by default for YOLO."""
     defaults = {"format": "yolo", "review": 0}
     return lambda **options: label_folder(model, inbox, SHAPES[0], out, **defaults | options)
+
+
+@pytest.fixture
+def save(tmp_path):
+    def write(name, value, encoding="utf-8"):
+        (tmp_path / name).write_text(json.dumps(value), encoding)
+        return tmp_path / name
+
+    return write
 
 
 @pytest.fixture

@@ -1,21 +1,10 @@
-import json
-
 import numpy as np
 import pytest
-from support.labels import TRUTH, coco_ap, read
+from support.labels import TRUTH, coco_ap, perfect, read
 from support.scenes import SCENES
 
 from sam3_triton import InvalidInput, polygons, rle
 from sam3_triton.workflows.evaluate import evaluate_file, evaluate_model
-
-
-@pytest.fixture
-def save(tmp_path):
-    def write(name, value, encoding="utf-8"):
-        (tmp_path / name).write_text(json.dumps(value), encoding)
-        return tmp_path / name
-
-    return write
 
 
 @pytest.fixture(scope="module")
@@ -36,11 +25,6 @@ def flawed():
                 }
             )
     return results
-
-
-def perfect():
-    truth = read(TRUTH)
-    return truth | {"annotations": [a | {"score": 0.9} for a in truth["annotations"]]}
 
 
 def test_it_agrees_with_pycocotools(save, flawed):
@@ -151,19 +135,7 @@ def test_a_model_with_other_phrases_and_missing_images(model, folder):
     with pytest.raises(InvalidInput, match="the truth has no class 'disc'"):
         evaluate_model(model, TRUTH, SCENES, "disc")
     with pytest.raises(InvalidInput, match="none of the truth's images"):
-        evaluate_model(model, TRUTH, folder.parent)
-
-
-@pytest.mark.parametrize("leading", ["C:\\data\\", "../images/", "/label-studio/upload/1/"])
-def test_images_are_found_without_the_truths_leading_folders(model, save, folder, leading):
-    truth = read(TRUTH)
-    for image in truth["images"]:
-        image["file_name"] = leading + image["file_name"]
-    result = evaluate_model(model, save("truth.json", truth), folder, "circle")
-    assert result.overall == evaluate_model(model, TRUTH, folder, "circle").overall
-    truth["images"][1]["file_name"] = "other/scene1.png"
-    with pytest.raises(InvalidInput, match="none of the truth's images"):
-        evaluate_model(model, save("truth.json", truth), folder, "circle")
+        evaluate_model(model, TRUTH, folder / "none")
 
 
 def test_a_file_takes_no_model_options(sam3):

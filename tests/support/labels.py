@@ -18,6 +18,12 @@ def read(path):
     return json.loads(path.read_text())
 
 
+def perfect():
+    """The truth as predictions."""
+    truth = read(TRUTH)
+    return truth | {"annotations": [a | {"score": 0.9} for a in truth["annotations"]]}
+
+
 def contents(folder):
     """Every file's bytes, apart from the run's own state."""
     files = (path for path in folder.rglob("*") if path.is_file())

@@ -9,14 +9,16 @@ from sam3_triton.cli import asking, labelling, options
 from sam3_triton.errors import InvalidInput
 from sam3_triton.workflows.evaluate import Evaluation, Scores, evaluate_file, evaluate_model
 from sam3_triton.workflows.evaluate.run import CONF
-from sam3_triton.workflows.evaluate.scores import PER_IMAGE
+from sam3_triton.workflows.evaluate.truth import Crowds
 from sam3_triton.workflows.label.labeller import CONCURRENCY
 
 log = logging.getLogger(__name__)
 
 
 def evaluate(
-    truth: Annotated[Path, Argument(metavar="TRUTH", help="A COCO file of the right answers.")],
+    truth: Annotated[
+        Path, Argument(metavar="TRUTH", help="The right answers: a COCO file, or a YOLO data set.")
+    ],
     predictions: Annotated[
         Path | None,
         Argument(
@@ -35,8 +37,19 @@ def evaluate(
     min_area: labelling.MinArea = 0,
     tile: asking.Tile = None,
     per_image: Annotated[
-        int, Option(help="The most predictions of one class that count in one image.")
-    ] = PER_IMAGE,
+        int | None,
+        Option(
+            help="The most predictions of one class that count in one image. "
+            "Default: 100, or all if the truth has more objects than that."
+        ),
+    ] = None,
+    crowds: Annotated[
+        Crowds,
+        Option(help="What is marked iscrowd. auto ignores it, unless every mask is so marked."),
+    ] = "auto",
+    split: Annotated[
+        str | None, Option(help="Of a YOLO data set: train, val or test. Default: all.")
+    ] = None,
     concurrency: labelling.Concurrency = CONCURRENCY,
     as_json: options.Json = False,
     url: options.Url = None,
@@ -54,10 +67,11 @@ def evaluate(
         given = [images, phrases, classes, exemplars, one_label, min_area, tile, url, checkpoint]
         if any(given) or size or conf != CONF or {runtime, precision, device} != {"auto"}:
             raise InvalidInput(
-                "with PREDICTIONS no model runs, so only --per-image and --json apply"
+                "with PREDICTIONS no model runs, so "
+                "only --per-image, --crowds, --split and --json apply"
             )
         file = predictions / "annotations.json" if predictions.is_dir() else predictions
-        result = evaluate_file(truth, file, per_image=per_image)
+        result = evaluate_file(truth, file, per_image=per_image, crowds=crowds, split=split)
     else:
         wanted = labelling.read_classes(classes, phrases, exemplars)
         with (
@@ -74,6 +88,8 @@ def evaluate(
                 min_area=min_area,
                 tile=tile,
                 per_image=per_image,
+                crowds=crowds,
+                split=split,
                 concurrency=concurrency,
                 progress=progress,
             )
@@ -93,7 +109,8 @@ def _print(result: Evaluation) -> None:
     headings = ["class", "objects", "box AP", "mask AP", "conf", "F1", "precision", "recall"]
     rows = [*result.classes.items(), ("all", result.overall)]
     labelling.print_table(headings, ([name, *_cells(scores)] for name, scores in rows))
-    print(f"Images: {result.images:,}. conf is the threshold with the best F1, at IoU 0.5.")
+    print(f"Images: {result.images:,}. Crowd regions ignored: {result.ignored:,}.")
+    print("conf is the threshold with the best F1, at IoU 0.5.")
 
 
 def _cells(scores: Scores) -> list[str]:

@@ -2,11 +2,9 @@
 
 import json
 import math
-import os
-import unicodedata
-from collections.abc import Iterator
+import re
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -14,55 +12,50 @@ import numpy as np
 
 from sam3_triton import rle
 from sam3_triton.errors import InvalidInput
+from sam3_triton.workflows.classes.tree import tidy
+from sam3_triton.workflows.evaluate.dataset import (
+    ANY_SIZE,
+    Annotation,
+    Dataset,
+    Key,
+    Picture,
+    Size,
+    mask_box,
+    upright_box,
+)
+
+_NAME_FIELDS = ("file_name", "filename", "path", "coco_url")
 
 
-@dataclass(frozen=True)
-class CocoImage:
-    name: str
-    width: int
-    height: int
-
-
-@dataclass(frozen=True)
-class CocoObject:
-    image: Any  # its id
-    label: str
-    box: list[float]  # x, y, w, h
-    counts: str | None  # its mask, if it has one
-    score: float = 1.0
-    crowd: bool = False
-
-
-@dataclass(frozen=True)
-class CocoFile:
-    images: dict[Any, CocoImage]  # by id
-    labels: dict[Any, str]  # by category id
-    objects: list[CocoObject]
-
-
-def read_truth(path: str | os.PathLike[str]) -> CocoFile:
-    truth = _dataset(_read_json(path), path, scored=False)
-    if not truth.objects:
-        raise InvalidInput(f"{os.fspath(path)} has no annotations to compare with")
-    return truth
-
-
-def read_predictions(path: str | os.PathLike[str], truth: CocoFile) -> CocoFile:
-    """A data set with scores, or COCO's list of results, which uses the ids of `truth`."""
+def read_coco(path: Path, truth: Dataset | None = None) -> Dataset:
+    """The truth or, given that, predictions: with scores, and perhaps only a list of results."""
     raw = _read_json(path)
-    if isinstance(raw, list):
-        objects = _objects(raw, truth.images, truth.labels, path, scored=True)
-        return CocoFile(truth.images, truth.labels, objects)
-    return _dataset(raw, path, scored=True)
+    if truth is not None and isinstance(raw, list):
+        images, labels, entries = truth.images, truth.labels, raw
+    else:
+        for key in ("images", "categories", "annotations"):
+            if not isinstance(raw, dict) or not isinstance(raw.get(key), list):
+                raise InvalidInput(f"{path} is not a COCO data set: it has no list {key!r}")
+        images, labels = _images(raw["images"], path), _labels(raw["categories"], path)
+        entries = raw["annotations"]
+    for number, entry in enumerate(entries, 1):
+        with _naming(f"{path}: annotation {number}"):
+            image, mask = images[_listed(entry, "image_id", images)], entry.get("segmentation")
+            if image.size is None and isinstance(mask, dict) and mask.get("size"):
+                image.size = _size(*reversed(mask["size"]))
+    return Dataset(images, labels, _objects(entries, images, labels, path, truth is not None))
 
 
-def _read_json(path: str | os.PathLike[str]) -> Any:
+def _read_json(path: Path) -> Any:
     try:
-        return json.loads(Path(path).read_bytes())  # from bytes, it tells UTF-8 from UTF-16
+        return json.loads(path.read_bytes())  # from bytes, it tells UTF-8 from UTF-16
     except OSError as error:
-        raise InvalidInput(f"cannot read {os.fspath(path)}: {error.strerror}") from None
+        raise InvalidInput(f"cannot read {path}: {error.strerror}") from None
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise InvalidInput(f"{path}, line {line}: this is not UTF-8; save it as that") from None
     except (ValueError, RecursionError) as error:
-        raise InvalidInput(f"{os.fspath(path)} is not JSON: {error}") from None
+        raise InvalidInput(f"{path} is not JSON: {error}") from None
 
 
 @contextmanager
@@ -75,76 +68,114 @@ def _naming(place: str) -> Iterator[None]:
         raise InvalidInput(f"{place}: {error}") from None
 
 
-def _dataset(raw: Any, path: str | os.PathLike[str], scored: bool) -> CocoFile:
-    for key in ("images", "categories", "annotations"):
-        if not isinstance(raw, dict) or not isinstance(raw.get(key), list):
-            raise InvalidInput(f"{os.fspath(path)} is not a COCO data set: it has no list {key!r}")
-    images: dict[Any, CocoImage] = {}
-    for number, entry in enumerate(raw["images"], 1):
-        with _naming(f"{os.fspath(path)}: image {number}"):
-            name = entry["file_name"].replace("\\", "/").removeprefix("./")
-            image = CocoImage(name, int(entry["width"]), int(entry["height"]))
-            if min(image.width, image.height) < 1 or image.width * image.height >= 2**32:
-                raise ValueError(f"{image.width} x {image.height} is not a usable size")
-            if images.setdefault(entry["id"], image) is not image:
-                raise ValueError(f"the id {entry['id']!r} is used twice")
-    labels = {}
-    for number, entry in enumerate(raw["categories"], 1):
-        with _naming(f"{os.fspath(path)}: category {number}"):
-            if entry["id"] in labels:
-                raise ValueError(f"the id {entry['id']!r} is used twice")
-            labels[entry["id"]] = unicodedata.normalize("NFC", str(entry["name"]).strip())
-    return CocoFile(images, labels, _objects(raw["annotations"], images, labels, path, scored))
+def _field(entry: dict[str, Any], *keys: str) -> Any:
+    """The first of `keys` that has a value. Null is the same as absent."""
+    for key in keys:
+        if entry.get(key) not in (None, ""):
+            return entry[key]
+    raise KeyError(keys[0])
+
+
+def _key(value: Any) -> Key:
+    """7, 7.0 and "7" are one id."""
+    whole = re.fullmatch(r"(0|-?[1-9]\d*)(\.0)?", text := str(value).strip())
+    return int(whole[1]) if whole else text
+
+
+def _new_key(entry: dict[str, Any], known: Mapping[Key, object]) -> Key:
+    if (key := _key(_field(entry, "id"))) in known:
+        raise ValueError(f"the id {key!r} is used twice")
+    return key
+
+
+def _listed(entry: dict[str, Any], name: str, known: Mapping[Key, object]) -> Key:
+    if entry.get(name) is None and len(known) == 1:
+        return next(iter(known))
+    if (key := _key(_field(entry, name))) not in known:
+        raise ValueError(f"its {name} {key!r} is not listed")
+    return key
+
+
+def _size(width: Any, height: Any) -> Size | None:
+    size = int(float(width or 0)), int(float(height or 0))
+    if size[0] * size[1] >= 2**32:
+        raise ValueError(f"{size[0]} x {size[1]} is not a usable size")
+    return size if min(size) > 0 else None
+
+
+def _images(entries: list[Any], path: Path) -> dict[Key, Picture]:
+    images: dict[Key, Picture] = {}
+    for number, entry in enumerate(entries, 1):
+        with _naming(f"{path}: image {number}"):
+            size = _size(entry.get("width"), entry.get("height"))
+            images[_new_key(entry, images)] = Picture(str(_field(entry, *_NAME_FIELDS)), size)
+    return images
+
+
+def _labels(entries: list[Any], path: Path) -> dict[Key, str]:
+    labels: dict[Key, str] = {}
+    for number, entry in enumerate(entries, 1):
+        with _naming(f"{path}: category {number}"):
+            labels[_new_key(entry, labels)] = tidy(str(_field(entry, "name")))
+    return labels
 
 
 def _objects(
-    entries: list[Any],
-    images: dict[Any, CocoImage],
-    labels: dict[Any, str],
-    path: str | os.PathLike[str],
-    scored: bool,
-) -> list[CocoObject]:
-    from pycocotools import mask
-
-    objects = []
+    entries: list[Any], images: dict[Key, Picture], labels: dict[Key, str], path: Path, scored: bool
+) -> Iterator[Annotation]:
+    largest = 0.0
     for number, entry in enumerate(entries, 1):
-        with _naming(f"{os.fspath(path)}: annotation {number}"):
-            for key, known in (("image_id", images), ("category_id", labels)):
-                if entry[key] not in known:
-                    raise ValueError(f"its {key} {entry[key]!r} is not listed")
-            image = images[entry["image_id"]]
-            counts = _counts(entry.get("segmentation"), image)
-            if counts is not None and not entry.get("bbox"):
-                box = mask.toBbox({"size": [image.height, image.width], "counts": counts}).tolist()
+        with _naming(f"{path}: annotation {number}"):
+            image = _listed(entry, "image_id", images)
+            size = images[image].size or ANY_SIZE
+            counts = _counts(entry.get("segmentation"), size)
+            given = entry.get("bbox") or []
+            if counts is not None and (None in given or not any(given)):
+                box = mask_box(counts, size)
             else:
-                box = [float(value) for value in entry["bbox"]]
-            score = float(entry["score"]) if scored else 1.0
+                box = [math.nan if n is None else float(n) for n in _field(entry, "bbox")]
+            score = float(_field(entry, "score")) if scored else 1.0
             if len(box) != 4 or not all(map(math.isfinite, [*box, score])):
                 raise ValueError("its bbox must be 4 finite numbers, and its score finite")
-            label, crowd = labels[entry["category_id"]], bool(int(entry.get("iscrowd") or 0))
-            objects.append(CocoObject(entry["image_id"], label, box, counts, score, crowd))
-    return objects
+            label = labels[_listed(entry, "category_id", labels)]
+            crowd = _is_crowd(entry.get("iscrowd") or 0)
+        largest = max(largest, *box)
+        yield Annotation(image, label, upright_box(*box), counts, score, crowd)
+    if 0 < largest <= 1:
+        raise InvalidInput(f"{path}: no bbox has a number above 1; give pixels, not fractions")
 
 
-def _counts(segmentation: Any, image: CocoImage) -> str | None:
+def _is_crowd(value: Any) -> bool:
+    if (word := str(_key(value)).lower()) not in ("0", "1", "false", "true"):
+        raise ValueError(f"its iscrowd is {value!r}; it must be 0 or 1")
+    return word in ("1", "true")
+
+
+def _counts(segmentation: Any, size: Size) -> str | None:
     from pycocotools import mask
 
-    if not segmentation:
-        return None
+    width, height = size
     if isinstance(segmentation, dict):
-        counts, pixels = segmentation["counts"], image.width * image.height
+        if not (counts := segmentation.get("counts")):
+            return None
         runs = rle.decompress(counts) if isinstance(counts, str) else np.array(counts, np.int64)
-        fits = list(segmentation["size"]) == [image.height, image.width]
-        if not fits or runs.min() < 0 or runs.sum() != pixels:
-            raise ValueError(f"its mask does not fit its {image.width} x {image.height} image")
+        fits = _size(*reversed(segmentation.get("size") or (height, width))) == size
+        if (
+            not fits
+            or runs.min() < 0
+            or runs.max() > width * height
+            or runs.sum() != width * height
+        ):
+            raise ValueError(f"its mask does not fit its {width} x {height} image")
         return counts if isinstance(counts, str) else rle.compress(runs)
-    shapes = segmentation if isinstance(segmentation[0], list) else [segmentation]
-    outlines = [np.array(shape, float).reshape(-1, 2) for shape in shapes if len(shape) >= 6]
-    if not all(
-        (np.abs(outline) <= 4 * max(image.width, image.height)).all() for outline in outlines
-    ):
-        raise ValueError(f"its polygon lies far outside its {image.width} x {image.height} image")
-    if not outlines:
+    if not (shapes := [shape for shape in segmentation or () if shape is not None]):
         return None
-    parts = mask.frPyObjects([o.ravel().tolist() for o in outlines], image.height, image.width)
+    if np.size(shapes[0]) in (1, 2) and len({np.size(shape) for shape in shapes}) == 1:
+        shapes = [shapes]  # one outline, as numbers or as points
+    corners = (np.array(shape, float).reshape(-1, 2) for shape in shapes if np.size(shape) >= 6)
+    if not (outlines := [outline.ravel() for outline in corners]):
+        return None
+    if not all((np.abs(outline) <= 4 * max(size)).all() for outline in outlines):
+        raise ValueError(f"its polygon lies far outside its {width} x {height} image")
+    parts = mask.frPyObjects([outline.tolist() for outline in outlines], height, width)
     return mask.merge(parts)["counts"].decode()

@@ -1,24 +1,20 @@
 """Pairing predictions, from a model or a file, with the images and classes of the truth."""
 
 import os
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from sam3_triton.detections import Detections
 from sam3_triton.errors import InvalidInput
 from sam3_triton.request import Segmenter
 from sam3_triton.workflows.classes import Classes, ClassesLike
-from sam3_triton.workflows.evaluate.coco_file import (
-    CocoFile,
-    CocoImage,
-    CocoObject,
-    read_predictions,
-    read_truth,
-)
+from sam3_triton.workflows.evaluate import paths
+from sam3_triton.workflows.evaluate.coco_file import read_coco
+from sam3_triton.workflows.evaluate.dataset import Annotation, Dataset, Key, Picture, Size, some
 from sam3_triton.workflows.evaluate.scores import PER_IMAGE, Evaluation, score
+from sam3_triton.workflows.evaluate.truth import Crowds, measure, open_truth, true_objects
 from sam3_triton.workflows.label.labeller import (
     CONCURRENCY,
     Labeller,
@@ -35,24 +31,28 @@ def evaluate_file(
     truth: str | os.PathLike[str],
     predictions: str | os.PathLike[str],
     *,
-    per_image: int = PER_IMAGE,
+    per_image: int | None = None,
+    crowds: Crowds = "auto",
+    split: str | None = None,
 ) -> Evaluation:
     """Score a COCO file with scores. Images are paired by file name, and classes by name."""
-    check_whole("per_image", per_image, 1)
-    wanted = read_truth(truth)
-    guessed = read_predictions(predictions, wanted)
+    check_whole("per_image", PER_IMAGE if per_image is None else per_image, 1)
+    wanted = open_truth(Path(truth), split)
+    skipped = measure(wanted.images.values())
+    guessed = read_coco(Path(predictions), wanted)
     pairs = _pair_images(wanted, guessed)
+    objects, predicted = true_objects(wanted, truth, crowds), list(guessed.objects)
     known = _spellings(wanted.labels.values())
     found = [
-        replace(o, image=pairs[o.image], label=known(o.label))
-        for o in guessed.objects
+        replace(o, image=pairs[o.image], label=known(o.label), crowd=False)
+        for o in predicted
         if o.image in pairs
     ]
     asked = {known(label) for label in guessed.labels.values()}
     if not asked & set(wanted.labels.values()):
         raise InvalidInput(
-            f"the files share no class: the truth has {_some(wanted.labels.values())}, "
-            f"and the predictions have {_some(guessed.labels.values())}"
+            f"the files share no class: the truth has {some(wanted.labels.values())}, "
+            f"and the predictions have {some(guessed.labels.values())}"
         )
     paired = set(pairs.values())
     leftovers = {
@@ -63,13 +63,13 @@ def evaluate_file(
             image.name for key, image in guessed.images.items() if key not in pairs
         ],
         "Classes that were not predicted, which score 0": sorted(
-            {o.label for o in wanted.objects} - asked
+            {o.label for o in objects} - asked
         ),
         "Classes that the truth lacks, left out": sorted(asked - set(wanted.labels.values())),
     }
-    warnings = [f"{what}: {_some(names)}" for what, names in leftovers.items() if names]
-    floor = min((o.score for o in guessed.objects), default=0.0)
-    return _evaluation(wanted, found, wanted.labels.values(), per_image, floor, warnings)
+    wanted.warnings.extend(f"{what}: {some(names)}" for what, names in leftovers.items() if names)
+    floor = min((o.score for o in predicted), default=0.0)
+    return _evaluation(wanted, objects, found, wanted.labels.values(), skipped, per_image, floor)
 
 
 def evaluate_model(
@@ -82,7 +82,9 @@ def evaluate_model(
     one_label: bool = False,
     min_area: int = 0,
     tile: int | None = None,
-    per_image: int = PER_IMAGE,
+    per_image: int | None = None,
+    crowds: Crowds = "auto",
+    split: str | None = None,
     concurrency: int = CONCURRENCY,
     progress: Callable[[int, int], None] | None = None,
 ) -> Evaluation:
@@ -90,157 +92,159 @@ def evaluate_model(
 
     Without `classes`, the name of each class that has objects is its phrase.
     """
-    check_whole("per_image", per_image, 1)
-    wanted = read_truth(truth)
-    folder = Path(truth).parent if images is None else Path(images)
-    paths = _find_images(folder, [image.name for image in wanted.images.values()])
-    if not paths:
-        example = next(iter(wanted.images.values())).name
-        raise InvalidInput(
-            f"none of the truth's images, such as {example}, is in {folder}; "
-            "name their folder with --images"
-        )
-    present = {o.label for o in wanted.objects}
+    check_whole("per_image", PER_IMAGE if per_image is None else per_image, 1)
+    wanted = open_truth(Path(truth), split)
+    skipped = _find_files(wanted, Path(truth), images) | measure(wanted.images.values())
+    usable = {key: image for key, image in wanted.images.items() if image.name not in skipped}
+    objects = true_objects(wanted, truth, crowds)
+    present = {o.label for o in objects}
     own_names = [label for label in dict.fromkeys(wanted.labels.values()) if label in present]
     chosen = Classes.of(own_names if classes is None else classes)
     known = _spellings(wanted.labels.values())
     labels = [known(name) for name in chosen.names]
     if unknown := [label for label in labels if label not in wanted.labels.values()]:
         raise InvalidInput(
-            f"the truth has no class {_some(unknown)}; it has {_some(wanted.labels.values())}. "
+            f"the truth has no class {some(unknown)}; it has {some(wanted.labels.values())}. "
             "A classes file can give a class other phrases"
         )
     labeller = Labeller(
         segmenter, Settings(chosen, conf, one_label, min_area, None, tile), concurrency
     )
 
-    def attempt(image: CocoImage) -> Detections | str:
+    def attempt(image: Picture) -> Detections | str:
+        assert image.file is not None
         try:
-            answer = labeller.label(read_file(paths[image.name]))
+            answer = labeller.label(read_file(image.file))
         except Unusable as error:
             return str(error)
-        return _misfit(image, answer.width, answer.height) or answer
+        return _misfit(image.size, (answer.width, answer.height)) or answer
 
-    found: list[CocoObject] = []
-    skipped, usable = {}, {}
+    found: list[Annotation] = []
     seen: Counter[str] = Counter()
-    with labeller.map(attempt, wanted.images.values()) as answers:
-        for done, (key, answer) in enumerate(zip(wanted.images, answers, strict=True), 1):
+    with labeller.map(attempt, usable.values()) as answers:
+        for done, (key, answer) in enumerate(zip(usable, answers, strict=True), 1):
             if isinstance(answer, str):
-                skipped[wanted.images[key].name] = answer
+                skipped[usable[key].name] = answer
             else:
-                usable[key] = wanted.images[key]
                 found += _objects(key, answer, labels)
                 seen.update(set(answer.warnings))
             if progress:
-                progress(done, len(wanted.images))
-    if not usable:
-        name, reason = next(iter(skipped.items()))
-        raise InvalidInput(f"no image could be used; {name}: {reason}")
-    warnings = [f"In {count:,} of the images: {text}" for text, count in sorted(seen.items())]
+                progress(done, len(usable))
+    wanted.warnings.extend(f"In {n:,} of the images: {text}" for text, n in sorted(seen.items()))
     floor = max(prompt.conf or 0.0 for prompt in chosen.prompts(conf))
-    result = _evaluation(replace(wanted, images=usable), found, labels, per_image, floor, warnings)
-    return replace(result, skipped=skipped)
+    return _evaluation(wanted, objects, found, labels, skipped, per_image, floor)
 
 
-def _find_images(folder: Path, names: Sequence[str]) -> dict[str, Path]:
-    """Each name's file. Annotation tools write their own folders first, so those may be dropped."""
-    parts = {name: name.split("/") for name in names}
-    shared = os.path.commonprefix([own[:-1] for own in parts.values()])  # noqa: RUF071 (lists)
-    for dropped in range(len(shared) + 1):
-        paths = {name: folder / "/".join(own[dropped:]) for name, own in parts.items()}
-        if any(map(os.path.lexists, paths.values())):
-            return paths
-    return {}
+def _find_files(truth: Dataset, path: Path, given: str | os.PathLike[str] | None) -> dict[str, str]:
+    """Give each image its file. Returns why any has none."""
+    if any(image.file for image in truth.images.values()):
+        if given is not None:
+            raise InvalidInput("a YOLO data set has its own images, so --images does not apply")
+        return {}
+    folder = Path(given) if given is not None else path if path.is_dir() else path.parent
+    names = dict.fromkeys(image.name for image in truth.images.values())
+    files = paths.find(folder, names)
+    if names and not files.pairs and not files.rivals:
+        raise InvalidInput(
+            f"none of the truth's images, such as {next(iter(names))}, is in {folder}; "
+            "name their folder with --images"
+        )
+    truth.warnings.extend(files.warnings())
+    for image in truth.images.values():
+        image.file = folder / files.pairs[image.name] if image.name in files.pairs else None
+    return {
+        name: f"its name is not unique, so it may or may not be {some(files.rivals[name])}"
+        if name in files.rivals
+        else f"it is not in {folder}"
+        for name in names
+        if name not in files.pairs
+    }
 
 
 def _evaluation(
-    truth: CocoFile,
-    found: Sequence[CocoObject],
+    truth: Dataset,
+    wanted: Sequence[Annotation],
+    found: Sequence[Annotation],
     labels: Iterable[str],
-    per_image: int,
+    skipped: dict[str, str],
+    per_image: int | None,
     floor: float,
-    warnings: list[str],
 ) -> Evaluation:
-    labels = list(dict.fromkeys(labels))
-    wanted = [o for o in truth.objects if o.label in labels]
-    most = max(Counter((o.image, o.label) for o in wanted).values(), default=0)
+    images = {key: image for key, image in truth.images.items() if image.name not in skipped}
+    if not images:
+        name, reason = next(iter(skipped.items()))
+        raise InvalidInput(f"no image could be used; {name}: {reason}")
+    chosen, warnings = dict.fromkeys(labels), truth.warnings
+    wanted, found = (
+        [o for o in objects if o.label in chosen and o.image in images]
+        for objects in (wanted, found)
+    )
+    most = max(Counter((o.image, o.label) for o in wanted if not o.crowd).values(), default=0)
+    if per_image is None:  # COCO's limit would count some objects as missed whatever was found
+        per_image = PER_IMAGE if most <= PER_IMAGE else max(most, len(found))
     if most > per_image:
         warnings.append(
             f"An image has {most:,} objects of one class, but only the best {per_image} "
             "predictions count; raise --per-image"
         )
+    if ignored := sum(o.crowd for o in wanted):
+        warnings.append(
+            f"Crowd regions (iscrowd) are ignored: {ignored:,}. "
+            "If they are single objects, add --crowds objects"
+        )
     for side, objects in (("true", wanted), ("predicted", found)):
-        if bare := sum(o.counts is None and o.label in labels for o in objects):
+        if bare := sum(o.counts is None for o in objects):
             warnings.append(f"No mask AP, since {bare:,} of the {side} objects have no mask")
-    overall, by_class = score(truth, found, labels, per_image, floor)
-    return Evaluation(len(truth.images), overall, by_class, warnings)
+    overall, by_class = score(images, wanted, found, list(chosen), per_image, floor)
+    return Evaluation(len(images), overall, by_class, warnings, skipped, ignored)
 
 
-def _objects(image: Any, found: Detections, labels: Sequence[str]) -> list[CocoObject]:
+def _objects(image: Key, found: Detections, labels: Sequence[str]) -> list[Annotation]:
     rows = zip(
         found.prompt_indexes, found.boxes.tolist(), found.rles or (), found.scores, strict=True
     )
     return [
-        CocoObject(image, labels[index], [x, y, right - x, bottom - y], counts, float(value))
+        Annotation(image, labels[index], [x, y, right - x, bottom - y], counts, float(value))
         for index, (x, y, right, bottom), counts, value in rows
     ]
 
 
-def _pair_images(truth: CocoFile, guessed: CocoFile) -> dict[Any, Any]:
-    """The truth's id for each predicted image's. One path may have leading folders, if unique."""
+def _pair_images(truth: Dataset, guessed: Dataset) -> dict[Key, Key]:
+    """The truth's id for each predicted image's. Each learns its size from the other."""
     if guessed.images is truth.images:
         return {key: key for key in truth.images}
-    namesakes = defaultdict(list)
-    for key, image in guessed.images.items():
-        namesakes[image.name.rpartition("/")[2]].append((key, f"/{image.name}"))
-    exact = {image.name: key for key, image in guessed.images.items()}
-    pairs: dict[Any, Any] = {}
-    for key, image in sorted(truth.images.items(), key=lambda item: item[1].name not in exact):
-        path = f"/{image.name}"
-        candidates = (
-            [exact[image.name]]
-            if image.name in exact
-            else [
-                other
-                for other, name in namesakes[path.rpartition("/")[2]]
-                if (name.endswith(path) or path.endswith(name))
-                and not (other in pairs and f"/{truth.images[pairs[other]].name}" == name)
-            ]
-        )
-        if len(candidates) > 1 or (candidates and candidates[0] in pairs):
-            raise InvalidInput(
-                f"several images could be {image.name}; give both files the same paths"
-            )
-        for other in candidates:
-            if fault := _misfit(image, guessed.images[other].width, guessed.images[other].height):
-                raise InvalidInput(f"{image.name}: {fault}")
-            pairs[other] = key
-    if not pairs:
-        ours, theirs = (_some(i.name for i in file.images.values()) for file in (truth, guessed))
+    names = [Counter(image.name for image in file.images.values()) for file in (truth, guessed)]
+    pairing = paths.pair(*names)
+    doubled = (a for a, b in pairing.pairs.items() if names[0][a] + names[1][b] > 2)
+    for name in (*doubled, *pairing.rivals):
+        raise InvalidInput(f"several images could be {name}; give both files the same paths")
+    if not pairing.pairs:
         raise InvalidInput(
-            f"the files share no image: the truth has {ours}, and the predictions have {theirs}"
+            f"the files share no image: the truth has {some(names[0])}, "
+            f"and the predictions have {some(names[1])}"
         )
+    truth.warnings.extend(pairing.warnings())
+    keys = {image.name: key for key, image in guessed.images.items()}
+    pairs = {}
+    for key, image in truth.images.items():
+        if image.name in pairing.pairs:
+            pairs[other := keys[pairing.pairs[image.name]]] = key
+            partner = guessed.images[other]
+            if fault := _misfit(image.size, partner.size):
+                raise InvalidInput(f"{image.name}: {fault}")
+            image.size = partner.size = image.size or partner.size
     return pairs
 
 
-def _misfit(image: CocoImage, width: int, height: int) -> str | None:
-    if (width, height) == (image.width, image.height):
+def _misfit(true: Size | None, seen: Size | None) -> str | None:
+    if true is None or seen is None or true == seen:
         return None
-    turned = " (does the truth ignore its EXIF rotation?)" * (
-        (height, width) == (image.width, image.height)
-    )
-    return f"it is {width} x {height}, but {image.width} x {image.height} in the truth{turned}"
+    turned = " (does the truth ignore its EXIF rotation?)" * (seen[::-1] == true)
+    return f"it is {seen[0]} x {seen[1]}, but {true[0]} x {true[1]} in the truth{turned}"
 
 
 def _spellings(labels: Iterable[str]) -> Callable[[str], str]:
     """A name as the truth spells it, where only the case differs."""
-    exact = list(labels)
+    exact = dict.fromkeys(labels)
     loose = {label.casefold(): label for label in exact}
     return lambda name: name if name in exact else loose.get(name.casefold(), name)
-
-
-def _some(names: Iterable[str]) -> str:
-    listed = list(dict.fromkeys(names))
-    more = f" and {len(listed) - 5:,} more" if len(listed) > 5 else ""
-    return ", ".join(map(repr, listed[:5])) + more or "none"

@@ -2,13 +2,15 @@
 
 import contextlib
 import io
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
-from sam3_triton.workflows.evaluate.coco_file import CocoFile, CocoObject
+from sam3_triton.workflows.evaluate.dataset import ANY_SIZE, Annotation, Key, Picture
 
 PER_IMAGE = 100  # objects of one class that count in one image, as in COCO
 
@@ -36,79 +38,92 @@ class Evaluation:
     classes: dict[str, Scores]
     warnings: list[str] = field(default_factory=list)
     skipped: dict[str, str] = field(default_factory=dict)  # images left out, with the reason
+    ignored: int = 0  # crowd regions, where a prediction is neither right nor wrong
 
     def to_dict(self) -> dict[str, Any]:
         return {"version": 1, **asdict(self)}
 
 
+class _Tally(NamedTuple):
+    """All that is kept of one class."""
+
+    objects: int
+    box_ap: NDArray[np.float64] | None  # [IoUs]
+    mask_ap: NDArray[np.float64] | None
+    scores: NDArray[np.float64]  # [predictions], but for those on a crowd
+    hits: NDArray[np.bool_]  # [predictions], at IoU 0.5
+
+
 def score(
-    truth: CocoFile,
-    found: Sequence[CocoObject],
+    images: Mapping[Key, Picture],
+    wanted: Sequence[Annotation],
+    found: Sequence[Annotation],
     labels: Sequence[str],
     per_image: int,
     floor: float,
 ) -> tuple[Scores, dict[str, Scores]]:
-    """Overall and by class. `found` has the image ids of `truth`, and all that is above `floor`."""
-    wanted, guessed = (
-        [o for o in objects if o.label in labels] for objects in (truth.objects, found)
-    )
-    with_masks = all(o.counts is not None for o in [*wanted, *guessed])
-    boxes = _match(truth, wanted, guessed, labels, "bbox", per_image)
-    masks = _match(truth, wanted, guessed, labels, "segm", per_image) if with_masks else None
-    matches: list[list[Any]] = [[] for _ in labels]
-    for entry in filter(None, (masks or boxes).evalImgs):
-        matches[entry["category_id"] - 1].append(entry)
-
-    def of(indexes: list[int]) -> Scores:
-        entries = [entry for index in indexes for entry in matches[index]]
-        objects = sum(int((entry["gtIgnore"] == 0).sum()) for entry in entries)
-        return Scores(
-            objects, *_ap(boxes, indexes), *_ap(masks, indexes), *_best_f1(entries, objects, floor)
-        )
-
-    return of(list(range(len(labels)))), {label: of([n]) for n, label in enumerate(labels)}
+    """Overall and by class. `found` has all that scores above `floor`."""
+    with_masks = all(o.counts is not None for o in [*wanted, *found])
+    sides: dict[str, tuple[list[Annotation], list[Annotation]]] = defaultdict(lambda: ([], []))
+    for side, objects in enumerate((wanted, found)):
+        for o in objects:
+            sides[o.label][side].append(o)
+    # A class at a time, on its own images: pycocotools keeps a list for each class in each image.
+    tallies = {label: _tally(images, *sides[label], with_masks, per_image) for label in labels}
+    by_class = {label: _scores([tally], floor) for label, tally in tallies.items()}
+    return _scores(list(tallies.values()), floor), by_class
 
 
-def _match(
-    truth: CocoFile,
-    wanted: Sequence[CocoObject],
-    guessed: Sequence[CocoObject],
-    labels: Sequence[str],
-    kind: str,
+def _tally(
+    images: Mapping[Key, Picture],
+    wanted: list[Annotation],
+    found: list[Annotation],
+    with_masks: bool,
     per_image: int,
-) -> Any:
+) -> _Tally:
     from pycocotools.cocoeval import COCOeval
 
-    with contextlib.redirect_stdout(io.StringIO()):
-        judge = COCOeval(_indexed(truth, wanted, labels), _indexed(truth, guessed, labels), kind)
-        judge.params.maxDets = [per_image]
-        judge.params.areaRng, judge.params.areaRngLbl = [[0, float("inf")]], ["all"]
-        judge.evaluate()
-        judge.accumulate()
-    return judge
+    if not wanted and not found:
+        return _Tally(0, None, None, np.empty(0), np.empty(0, bool))
+    # The order of images breaks ties between equal scores, so pycocotools' order is kept.
+    keys = sorted({o.image for o in [*wanted, *found]}, key=lambda key: (isinstance(key, str), key))
+    own = {key: images[key] for key in keys}
+    objects = sum(not o.crowd for o in wanted)
+    ap = {}
+    for kind in ["bbox", "segm"] if with_masks else ["bbox"]:
+        with contextlib.redirect_stdout(io.StringIO()):
+            judge = COCOeval(_indexed(own, wanted), _indexed(own, found), kind)
+            judge.params.maxDets = [per_image]
+            judge.params.areaRng, judge.params.areaRngLbl = [[0, float("inf")]], ["all"]
+            judge.evaluate()
+            judge.accumulate()
+        if objects:
+            ap[kind] = judge.eval["precision"].mean((1, 2, 3, 4))
+    entries = judge.evalImgs
+    counted = np.concatenate([~entry["dtIgnore"][0].astype(bool) for entry in entries])
+    scores = np.concatenate([entry["dtScores"] for entry in entries])[counted]
+    hits = np.concatenate([entry["dtMatches"][0] > 0 for entry in entries])[counted]
+    return _Tally(objects, ap.get("bbox"), ap.get("segm"), scores, hits)
 
 
-def _indexed(truth: CocoFile, objects: Sequence[CocoObject], labels: Sequence[str]) -> Any:
+def _indexed(images: Mapping[Key, Picture], objects: Sequence[Annotation]) -> Any:
     """Everything is numbered anew from 1: pycocotools takes a match with id 0 for no match."""
     from pycocotools.coco import COCO
 
-    # Its order of images breaks ties between equal scores, so that order is kept.
-    order = sorted(truth.images, key=lambda key: (isinstance(key, str), key))
-    image_ids = {key: number for number, key in enumerate(order, 1)}
-    category_ids = {label: number for number, label in enumerate(labels, 1)}
-    sizes = {key: [image.height, image.width] for key, image in truth.images.items()}
+    numbers = {key: number for number, key in enumerate(images, 1)}
+    sizes = {key: (image.size or ANY_SIZE)[::-1] for key, image in images.items()}
     index = COCO()
     index.dataset = {
         "images": [
             {"id": number, "height": sizes[key][0], "width": sizes[key][1]}
-            for key, number in image_ids.items()
+            for key, number in numbers.items()
         ],
-        "categories": [{"id": number} for number in category_ids.values()],
+        "categories": [{"id": 1}],
         "annotations": [
             {
                 "id": number,
-                "image_id": image_ids[o.image],
-                "category_id": category_ids[o.label],
+                "image_id": numbers[o.image],
+                "category_id": 1,
                 "bbox": o.box,
                 "area": 1,  # only sorts objects into sizes, and there is one size here
                 "segmentation": {"size": sizes[o.image], "counts": o.counts},
@@ -116,30 +131,34 @@ def _indexed(truth: CocoFile, objects: Sequence[CocoObject], labels: Sequence[st
                 "iscrowd": int(o.crowd),
             }
             for number, o in enumerate(objects, 1)
-            if o.image in image_ids
         ],
     }
     index.createIndex()
     return index
 
 
-def _ap(judge: Any, indexes: list[int]) -> tuple[float | None, float | None]:
-    if judge is None:
-        return None, None
-    precision = judge.eval["precision"][:, :, indexes]  # [IoUs, recalls, classes, 1, 1]
-    if not (known := precision > -1).any():
-        return None, None
-    return float(precision[known].mean()), float(precision[0][known[0]].mean())
+def _scores(tallies: Sequence[_Tally], floor: float) -> Scores:
+    objects = sum(tally.objects for tally in tallies)
+    return Scores(
+        objects,
+        *_mean_ap([tally.box_ap for tally in tallies]),
+        *_mean_ap([tally.mask_ap for tally in tallies]),
+        *_best_f1(tallies, objects, floor),
+    )
+
+
+def _mean_ap(classes: list[NDArray[np.float64] | None]) -> tuple[float | None, float | None]:
+    known = np.array([ap for ap in classes if ap is not None])  # [classes, IoUs]
+    return (float(known.mean()), float(known[:, 0].mean())) if len(known) else (None, None)
 
 
 def _best_f1(
-    entries: list[Any], objects: int, floor: float
+    tallies: Sequence[_Tally], objects: int, floor: float
 ) -> tuple[float | None, float | None, float | None, float | None]:
     if not objects:
         return None, None, None, None
-    counted = np.concatenate([~entry["dtIgnore"][0].astype(bool) for entry in entries])
-    scores = np.concatenate([entry["dtScores"] for entry in entries])[counted]
-    hits = np.concatenate([entry["dtMatches"][0] > 0 for entry in entries])[counted]
+    scores = np.concatenate([tally.scores for tally in tallies])
+    hits = np.concatenate([tally.hits for tally in tallies])
     if not hits.any():
         return None, 0.0, 0.0, 0.0
     order = np.argsort(-scores, kind="stable")

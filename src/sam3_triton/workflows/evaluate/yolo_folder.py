@@ -1,0 +1,147 @@
+"""Reading a YOLO data set: a data.yaml with its splits, or a folder with a list of names."""
+
+import os
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image, ImageDraw
+
+from sam3_triton import rle
+from sam3_triton.errors import InvalidInput
+from sam3_triton.workflows.classes.forms import numbered_names, read_tree
+from sam3_triton.workflows.classes.tree import Node, read_text, tidy
+from sam3_triton.workflows.evaluate.dataset import (
+    Annotation,
+    Dataset,
+    Key,
+    Picture,
+    Size,
+    mask_box,
+    some,
+    upright_box,
+)
+from sam3_triton.workflows.evaluate.paths import walk
+from sam3_triton.workflows.label.files import SUFFIXES
+
+DESCRIPTIONS = ("data.yaml", "*.yaml", "*.yml", "classes.txt", "obj.names", "labels/classes.txt")
+SPLITS = ("train", "val", "test")
+_MAX_BYTES = 100_000_000  # of a label file, or a list of images
+
+
+def read_yolo(path: Path, root: Path, split: str | None) -> Dataset:
+    """`path` names the classes, and lies in or under `root`."""
+    if path.suffix.lower() in (".yaml", ".yml"):
+        fields = read_tree(path).fields()
+        listed = fields.get("names", Node(str(path)))
+        if listed.is_word or not (numbered := numbered_names(listed, literal=True)):
+            raise InvalidInput(f"{path} is not a YOLO data set: it has no list of `names`")
+        labels: dict[Key, str] = {number: name.text for number, name in numbered.items()}
+    else:
+        fields = {}
+        labels = dict(enumerate(map(tidy, read_text(path).strip().split("\n"))))
+    places = {name: fields[name] for name in SPLITS if name in fields and not fields[name].is_empty}
+    if split is not None and split not in places:
+        raise InvalidInput(f"{path} has no split {split!r}; it has {', '.join(places) or 'none'}")
+    bases = [root / fields["path"].text, root] if "path" in fields else [root]
+    splits = {
+        name: [file for place in node.items or [node] for file in _listed(place.text, bases)]
+        for name, node in places.items()
+        if split in (None, name)
+    } or {"folder": _images_in(root / "images" if (root / "images").is_dir() else root)}
+    images: dict[Key, Picture] = {}
+    warnings, bare = [], []
+    for name, files in splits.items():
+        if not any(_label_file(file).exists() for file in files):
+            warnings.append(f"The split {name!r} is left out: no labelled image was found")
+            continue
+        for file in files:
+            key = Path(os.path.relpath(file, root)).as_posix()
+            images[key] = Picture(key, None, file)
+            if not _label_file(file).exists():
+                bare.append(key)
+    if bare:
+        warnings.append(f"Images without a label file, which count as empty: {some(bare)}")
+    if not images:
+        raise InvalidInput(f"found no image of {path} that has a label file")
+    return Dataset(images, labels, _objects(images, labels, "kpt_shape" in fields), warnings)
+
+
+def _listed(place: str, bases: list[Path]) -> list[Path]:
+    """The images in a folder, or those that a text file lists."""
+    if (found := _nearby(place, bases)) is None:
+        return []
+    if found.is_dir():
+        return _images_in(found)
+    lines = filter(None, map(str.strip, read_text(found, _MAX_BYTES).split("\n")))
+    return [_nearby(line, [found.parent, *bases]) or found.parent / line for line in lines]
+
+
+def _nearby(place: str, bases: list[Path]) -> Path | None:
+    """Leading folders are dropped until it exists: Roboflow's `../`, or another machine's."""
+    parts = re.split(r"[/\\]", place)
+    tails = [place, *("/".join(parts[dropped:]) for dropped in range(len(parts)))]
+    if parts[0] == "..":  # beside the data set there may be another one
+        tails.insert(0, "/".join(parts[1:]))
+    paths = (base / tail for tail in tails if tail for base in bases)
+    return next((path for path in paths if os.path.lexists(path)), None)
+
+
+def _images_in(folder: Path) -> list[Path]:
+    return [file for file in walk(folder) if file.name.lower().endswith(SUFFIXES)]
+
+
+def _label_file(image: Path) -> Path:
+    """Under `labels` in the place of the last `images`, or else beside the image."""
+    beside = image.absolute().with_suffix(".txt")
+    before, found, after = beside.as_posix().rpartition("/images/")
+    apart = Path(f"{before}/labels/{after}")
+    return apart if found and apart.exists() else beside
+
+
+def _objects(
+    images: dict[Key, Picture], labels: dict[Key, str], pose: bool
+) -> Iterator[Annotation]:
+    for key, image in images.items():
+        if not (image.size and image.file and (path := _label_file(image.file)).exists()):
+            continue  # without a label file, an image has no objects
+        lines = [line.split() for line in read_text(path, _MAX_BYTES).split("\n")]
+        seen = set()
+        for number, words in enumerate(lines, 1):
+            if not words or words[0].startswith("#") or tuple(words) in seen:
+                continue  # Ultralytics drops a repeated line too
+            seen.add(tuple(words))
+            try:
+                index, *numbers = map(float, words[:5] if pose else words)
+                if not index.is_integer() or int(index) not in labels:
+                    raise ValueError(f"the class {words[0]} has no name")
+                yield Annotation(key, labels[int(index)], *_shape(numbers, image.size))
+            except ValueError as error:
+                raise InvalidInput(f"{path}, line {number}: {error}") from None
+
+
+def _shape(numbers: list[float], size: Size) -> tuple[list[float], str | None]:
+    if len(numbers) < 4:
+        raise ValueError("expected a class, and then a box or a polygon")
+    # An odd number at the end is a confidence.
+    points = np.reshape(numbers[: len(numbers) // 2 * 2], (-1, 2))
+    if not (np.abs(points) <= 2).all():
+        raise ValueError("coordinates must be fractions of the image's size, from 0 to 1")
+    if len(points) == 2:
+        centre, extent = points * size
+        return upright_box(*(centre - extent / 2).tolist(), *extent.tolist()), None
+    counts = _filled(points * size, size)
+    return mask_box(counts, size), counts
+
+
+def _filled(corners: NDArray[np.float64], size: Size) -> str:
+    """The polygon with its edge, through the pixels that hold its corners, as YOLO trains on it."""
+    pixels = corners.astype(np.int64).clip(0, np.subtract(size, 1))
+    origin = pixels.min(0)
+    crop = Image.new("1", tuple((pixels.max(0) - origin + 1).tolist()))
+    ImageDraw.Draw(crop).polygon((pixels - origin).ravel().tolist(), fill=1)
+    ImageDraw.Draw(crop).line(np.r_[pixels - origin, pixels[:1] - origin].ravel().tolist(), fill=1)
+    x, y = np.nonzero(np.diff(np.asarray(crop).T, prepend=False, append=False))
+    return rle.from_changes((x + origin[0]) * size[1] + y + origin[1], size[0] * size[1])
