@@ -98,6 +98,12 @@ def test_a_list_and_json(tmp_path):
         ("c.txt", "0: bus\ncat\n", "line 2: 'cat' has no id"),
         ("c.txt", "1 bus\n2 cat\n", "line 1: if 1 is an id"),
         ("c.txt", "bus 0\ncat 1\n", "line 1: if 0 is an id"),
+        ("c.csv", "0,bus\n#REF!,cat\n", "line 2: #REF! is a spreadsheet's error"),
+        ("c.txt", "bus\ncat\t#N/A\n", "line 2: #N/A is a spreadsheet's error"),
+        ("c.json", '{"cat": 0.4,\n"dog": NaN}', "line 2: NaN is not a phrase"),
+        ("c.json", '{"cat": 0.4,\n"dog": "n/a"}', "line 2: n/a is not a phrase"),
+        ("data.yaml", "names:\n  0:\n  1: cat\n", "line 2: the id 0 has no name"),
+        ("c.json", '{"0": "cat",\n"1": null}', "line 2: the id 1 has no name"),
         ("c.csv", "name\nbus\n", "line 1: 'name' looks like a heading"),
         ("c.xml", "<View>\n</View>\n", "line 1: XML is not read"),
         ("c.txt", "bus\n" + "e,1" * 999, "line 2: a line may have at most 1,000"),
@@ -145,6 +151,12 @@ def test_a_mistake_names_its_line(tmp_path, name, text, message, save):
         ("c.txt", "1: ring\n0: circle\n"),
         ("c.txt", "0 circle\n1 ring\n"),
         ("c.txt", "1. circle\n2. ring\n"),
+        ("c.csv", '"1","ring"\n"0","circle"\n'),
+        ("c.csv", "1.0;ring\n0.0;circle\n"),
+        ("c.json", '{"ring": 1.0, "circle": 0.0}'),
+        ("c.json", '[{"name": "ring", "id": 2.0}, {"name": "circle", "id": 1.0}]'),
+        ("c.json", '{"id2label": {"0": "N/A", "1": "circle", "2": "N/A", "3": "ring"}}'),
+        ("c.yaml", "nc:\u00a02\nnames:\n\u00a0\u00a0- circle\n\u00a0\u00a0- ring\n"),
         ("c.csv", "0,circle\n1,ring\n"),
         ("c.txt", "ring\t1\ncircle\t0\n"),
         ("c.txt", "circle  # note, and: more\nring\t#too\n"),
@@ -161,6 +173,7 @@ def test_other_tools_lists_give_their_names_in_order(tmp_path, name, text, save)
     [
         ("c.yaml", "circle: 7E-1\nring:\n"),
         ("c.yaml", "circle: '0.7'\nring: null\n"),
+        ("c.csv", '"circle","0.7"\n"ring",""\n'),
         ("c.yaml", "- circle:0.7\n- ring\n"),
         ("c.yaml", "circle: [circle:.7]\nring: {ring: null}\n"),
         ("c.json", '{\n\t"circle": 70e-2,\n\t"ring": null\n}'),
@@ -190,6 +203,19 @@ def test_odd_phrases_stay_phrases(tmp_path, phrases):
     assert load(tmp_path, "c.txt", "\n".join(phrases).encode()) == wanted
     assert load(tmp_path, "c.json", json.dumps(phrases).encode()) == wanted
     assert load(tmp_path, "c.yaml", yaml.safe_dump(phrases).encode()) == wanted
+
+
+def test_a_quoted_hash_is_no_comment(tmp_path):
+    assert load(tmp_path, "c.txt", b"0: \"a # b\"  # note\n1: boy's cap  # it's red\n") == [
+        ("a # b", "a # b", None),
+        ("boy's cap", "boy's cap", None),
+    ]
+
+
+def test_thresholds_of_zero_are_no_ids(tmp_path):
+    assert [conf for *_, conf in load(tmp_path, "c.yaml", b"a: 0.0\nb: 0.0\n")] == [0, 0]
+    assert [conf for *_, conf in load(tmp_path, "c.yaml", b"a: 0.0\nb: 0.5\n")] == [0, 0.5]
+    assert load(tmp_path, "c.yaml", b"a: 0.0\n") == [("a", "a", 0)]
 
 
 def test_a_number_can_name_a_class(tmp_path):

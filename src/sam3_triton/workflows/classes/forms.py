@@ -19,9 +19,11 @@ _BESIDE = {
 }
 _NAMES = ("name", "label", "title", "class", "class_name", "display_name")
 _SETTINGS = {"conf", "confidence", "threshold", "phrase", "phrases", "prompt", "prompts"}
-_NOT_CLASSES = {"__ignore__", "_background_", "__background__"}
+_NOT_CLASSES = {"__ignore__", "_background_", "__background__", "N/A"}
 
 _ID = re.compile(r"-1|\d{1,9}")
+_FLOAT_ID = re.compile(r"\d{1,9}\.0")  # as pandas writes a column that had a gap
+_NOT_PHRASE = re.compile(r"true|false|none|nan|-?inf(inity)?|[01]?\.\d+", re.IGNORECASE)
 _NUMBER = re.compile(r"[-+]?(\d+(\.\d*)?|\.\d+)(e[-+]?\d+)?|[-+]?\.(nan|inf)", re.IGNORECASE)
 _UNSPACED = re.compile(r"(.*[^\d\s]) ?[:=] ?([01]?\.\d+)")  # circle:0.7
 _COLOUR = re.compile(r"#[\da-f]{6}|\d+ \d+ \d+", re.IGNORECASE)
@@ -52,7 +54,7 @@ def numbered_names(node: Node, literal: bool) -> dict[int, Node] | None:
         return dict(enumerate(node.items)) if literal else None
     if node.items and any(map(_is_label, node.items)):
         names = [_label_name(item) for item in node.items]
-        ids = [item.fields().get("id", item) for item in node.items]
+        ids = [_whole(item.fields().get("id", item)) for item in node.items]
         if all(_ID.fullmatch(number.text) for number in ids):
             return _by_id(list(zip(ids, names, strict=True)), literal=True)
         return dict(enumerate(names))
@@ -60,15 +62,21 @@ def numbered_names(node: Node, literal: bool) -> dict[int, Node] | None:
         return None
     if all(_ID.fullmatch(key.text) and _is_label(value) for key, value in pairs):
         return _by_id([(key, _label_name(value)) for key, value in pairs], literal=True)
-    if all(
-        _ID.fullmatch(key.text) and value.text and not value.is_null for key, value in pairs
-    ) and (literal or not all(_NUMBER.fullmatch(value.text) for _, value in pairs)):
+    if all(_ID.fullmatch(key.text) and value.is_word for key, value in pairs) and (
+        literal or not all(value.is_empty or _NUMBER.fullmatch(value.text) for _, value in pairs)
+    ):
         return _by_id(pairs, literal)
+    if len({value.text for _, value in pairs}) == len(pairs) > 1:  # `bus: 0.0` is a threshold
+        pairs = [(key, _whole(value)) for key, value in pairs]
     if all(_ID.fullmatch(value.text) for _, value in pairs):
         return _by_id([(value, key) for key, value in pairs], literal)
     if all(_is_colour(value) for _, value in pairs):
         return dict(enumerate(key for key, _ in pairs))
     return None
+
+
+def _whole(number: Node) -> Node:
+    return replace(number, text=number.text[:-2]) if _FLOAT_ID.fullmatch(number.text) else number
 
 
 def _class_list(root: Node) -> Node:
@@ -122,6 +130,8 @@ def _by_id(pairs: Pairs, literal: bool) -> dict[int, Node]:
             raise number.mistake(f"ids start at 0 or 1, not at {number.text}. {advice}")
         if int(number.text) in names:
             raise number.mistake(f"the id {number.text} is used twice. {advice}")
+        if name.is_empty:
+            raise number.mistake(f"the id {number.text} has no name")
         if not literal:
             _check_punctuation(name)
         names[int(number.text)] = name
@@ -140,7 +150,7 @@ def _phrases(listed: Node) -> Iterator[Phrase]:
         for phrase, conf in _pairs(value):
             if not conf.is_empty and _text(phrase).casefold() in {*_SETTINGS, "name", "id"}:
                 raise phrase.mistake(f"{phrase.text!r} is not a setting; {_EXAMPLE}")
-            if phrase.bare and re.fullmatch(r"(?i)true|false|none|[01]?\.\d+", phrase.text):
+            if (phrase.bare and _NOT_PHRASE.fullmatch(phrase.text)) or phrase.text.upper() == "N/A":
                 raise phrase.mistake(f"{phrase.text} is not a phrase; {_EXAMPLE}")
             yield name, _check_punctuation(phrase), _threshold(phrase, conf)
 

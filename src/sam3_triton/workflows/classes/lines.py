@@ -7,10 +7,14 @@ from pathlib import Path
 from sam3_triton.workflows.classes.tree import Node, tidy
 
 _LONGEST_LINE = 1_000
-_COMMENT = re.compile(r"(?:^|(?<=\s)(?!#\d{1,4}\b))#.*")  # but `jersey #7` is a phrase
 _QUOTED = re.compile(r""""((?:[^"]|"")*)"|'([^']*)'|“(.*)”""")
+_COMMENT = re.compile(  # but not within quotes, and `jersey #7` is a phrase
+    rf"(?<![^\s,;:=|])(?P<kept>{_QUOTED.pattern})|(?:^|(?<=\s)(?!#\d{{1,4}}\b))#.*"
+)
+_QUOTED_NUMBER = re.compile(r'^"([\d.]+)"(?=[,;\t].)|(?<=[,;\t])"([\d.,]+)"$')  # a CSV's cell
+_FAILED_CELL = re.compile(r"(?:^|[,;\t])(#(?:N/A\b|NAME\?|(?:DIV/0|NULL|NUM|REF|VALUE)!))")
 _LABELMAP = re.compile(r"([^:]+):(?:\d+, ?\d+, ?\d+)?:[^:]*:[^:]*")  # name:colour:parts:actions
-_ID_FIRST = re.compile(r"(-?\d+)(?: *\t| *[:,;=|](?!\d)|[.)] | - )(.+)")
+_ID_FIRST = re.compile(r"(-?\d+)(?:\.0(?=[\t,;]))?(?: *\t| *[:,;=|](?!\d)|[.)] | - )(.+)")
 _NUMBER_LAST = re.compile(r"(.*?[^\d\s]|.*?(?=\t|: ))[ \t]?[\t:,;=|]\s*([-+]?[.\d][-.,\deE]* ?%?)")
 _YAML = re.compile(r"^[-*•] |^[\[{]|^---$|[:{]$|: ")
 _HEADINGS = {"category", "class", "class name", "class_name", "classes", "name", "names"}
@@ -18,11 +22,8 @@ _QUOTE_IT = "put it in quotes if it is one phrase"
 
 
 def parse_lines(text: str, path: Path) -> Node:
-    written = enumerate(map(_content, text.split("\n")), 1)
-    lines = [Node(f"{path}, line {number}", line) for number, line in written if line]
-    for line in lines:
-        if len(line.text) > _LONGEST_LINE:
-            raise line.mistake(f"a line may have at most {_LONGEST_LINE:,} characters")
+    written = (Node(f"{path}, line {n}", line) for n, line in enumerate(text.split("\n"), 1))
+    lines = [line for line in map(_content, written) if line.text]
     if lines and all(_LABELMAP.fullmatch(line.text) for line in lines):
         names = [_part(line, line.text.partition(":")[0]) for line in lines]
         return Node(str(path), items=[name for name in names if name.text != "background"])
@@ -34,11 +35,16 @@ def parse_lines(text: str, path: Path) -> Node:
     return Node(str(path), pairs=[_name_and_number(line) for line in lines])
 
 
-def _content(line: str) -> str:
+def _content(line: Node) -> Node:
     """Without its comment, and the separators that a spreadsheet's empty cells leave."""
-    line = re.sub("  +", " ", tidy(line)).strip(",;\t ")
-    end = quoted.end() if (quoted := _QUOTED.match(line)) else 0
-    return (line[:end] + _COMMENT.sub("", line[end:])).strip(",;\t ")
+    text = re.sub("  +", " ", tidy(line.text)).strip(",;\t ")
+    if len(text) > _LONGEST_LINE and text[0] != "#":
+        raise line.mistake(f"a line may have at most {_LONGEST_LINE:,} characters")
+    if failed := _FAILED_CELL.search(text):  # which would pass for a comment
+        raise line.mistake(f"{failed[1]} is a spreadsheet's error; mend its cell")
+    text = _COMMENT.sub(r"\g<kept>", text).strip(",;\t ")
+    text = re.sub(r'(^|[,;\t])""(?=[,;\t]|$)', "", text).strip(",;\t ")
+    return replace(line, text=_QUOTED_NUMBER.sub(r"\1\2", text))
 
 
 def _numbered(lines: list[Node]) -> list[tuple[Node, Node]]:

@@ -109,6 +109,8 @@ def parse_json(text: str, path: Path) -> Node:
 def parse_yaml(text: str, path: Path) -> Node:
     import yaml
 
+    text = text.replace("\u00a0", " ")  # as pasted from a web page; YAML takes it for a letter
+
     @cache  # an alias is its anchor's node
     def convert(node: yaml.Node) -> Node:
         origin = f"{path}, line {node.start_mark.line + 1}"
