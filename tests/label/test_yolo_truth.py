@@ -129,6 +129,16 @@ def test_labels_saved_in_other_ways(make, guess, change):
     assert summary(evaluate_file(root, guess)) == (3, objects_in(1, 2, 5), 1)
 
 
+def test_a_list_of_names_with_ids_or_gaps(make, guess):
+    root = make("Label Studio")
+    (root / "classes.txt").write_text("".join(f"{n}: {name}\n" for n, name in enumerate(SHAPES)))
+    assert summary(evaluate_file(root, guess)) == (3, objects_in(1, 2, 5), 1)
+    for text, message in [("", "names no classes"), (NAMES.replace("square", ""), "1 has no name")]:
+        (root / "classes.txt").write_text(text)
+        with pytest.raises(InvalidInput, match=message):
+            evaluate_file(root, guess)
+
+
 def test_a_turned_photograph_is_measured_upright(make, save):
     root, guess = make(), perfect()
     exif = Image.Exif()

@@ -41,7 +41,7 @@ def read_yolo(path: Path, root: Path, split: str | None) -> Dataset:
         labels: dict[Key, str] = {number: name.text for number, name in numbered.items()}
     else:
         fields = {}
-        labels = dict(enumerate(map(tidy, read_text(path).strip().split("\n"))))
+        labels = _names(path)
     places = {name: fields[name] for name in SPLITS if name in fields and not fields[name].is_empty}
     if split is not None and split not in places:
         raise InvalidInput(f"{path} has no split {split!r}; it has {', '.join(places) or 'none'}")
@@ -67,6 +67,16 @@ def read_yolo(path: Path, root: Path, split: str | None) -> Dataset:
     if not images:
         raise InvalidInput(f"found no image of {path} that has a label file")
     return Dataset(images, labels, _objects(images, labels, "kpt_shape" in fields), warnings)
+
+
+def _names(path: Path) -> dict[Key, str]:
+    """A name's id is its line, from 0, which some lists also write before it."""
+    lines = enumerate(map(tidy, read_text(path).strip().split("\n")))
+    if not (names := {number: line for number, line in lines if line}):
+        raise InvalidInput(f"{path} names no classes")
+    parts = {n: re.split(rf"^{n}[\s:,;]+", line) for n, line in names.items()}
+    numbered = all(len(split) == 2 for split in parts.values())
+    return {n: parts[n][1] if numbered else line for n, line in names.items()}
 
 
 def _listed(place: str, bases: list[Path]) -> list[Path]:
