@@ -5,16 +5,18 @@ centres are covered (pycocotools) and readers that also draw the edge (OpenCV, P
 """
 
 from collections import defaultdict
+from collections.abc import Iterator
 
 import numpy as np
 from numpy.typing import NDArray
 
-from sam3_triton import rle
+from sam3_triton.spans import Rect, Spans
 
 Polygon = NDArray[np.float64]  # [corners, 2], x and y; the first pixel's centre is (0.5, 0.5)
 _Links = dict[int, list[tuple[int, int, int]]]  # ring -> (its corner, other ring, that one's)
 
 _STEPS = 100  # to a pixel. Corners are whole steps until the end, so that comparisons are exact.
+_TRACED_AT_ONCE = 1_000_000  # pixels; contourpy needs about 30 bytes for each
 
 
 def from_rle(counts: str, height: int, width: int) -> list[Polygon]:
@@ -59,18 +61,38 @@ def for_rounding(polygon: Polygon) -> Polygon:
 
 
 def _pieces(counts: str, height: int, width: int) -> list[NDArray[np.int64]]:
-    import contourpy
-
-    mask = rle.decode(counts, height, width)
-    columns, rows = np.flatnonzero(mask.any(0)), np.flatnonzero(mask.any(1))
-    if not len(columns):
+    mask = Spans.from_rle(counts, height).clipped((0, 0, width, height))
+    if (bounds := mask.bounds) is None:
         return []
-    crop = np.pad(mask[rows[0] : rows[-1] + 1, columns[0] : columns[-1] + 1], 1)
-    lines = contourpy.contour_generator(z=crop, line_type="Separate").lines(1 - 1 / _STEPS)
-    origin = np.array([columns[0], rows[0]]) - 1
-    rings = [np.rint((np.asarray(line)[:-1] + origin) * _STEPS).astype(np.int64) for line in lines]
+    rings = list(_rings(mask, bounds))
     outlines, links = _link_holes(rings)
     return [_without_straight_corners(_splice(rings, outline, links)) for outline in outlines]
+
+
+def _rings(mask: Spans, bounds: Rect) -> Iterator[NDArray[np.int64]]:
+    """Traced in strips that share a column, where the lines of one meet those of the next."""
+    import contourpy
+
+    first, top, last, bottom = bounds
+    columns = _TRACED_AT_ONCE // (bottom - top) + 1
+    cut = {}  # by their first corner
+    for left in range(first - 1, last, columns):
+        strip = mask.painted((left, top - 1, min(left + columns, last) + 1, bottom + 1))
+        for line in contourpy.contour_generator(z=strip, line_type="Separate").lines(
+            1 - 1 / _STEPS
+        ):
+            corners = np.rint((np.asarray(line) + np.array([left, top - 1])) * _STEPS).astype(
+                np.int64
+            )
+            if corners[0].tobytes() == corners[-1].tobytes():
+                yield corners[:-1]
+            else:
+                cut[corners[0].tobytes()] = corners
+    while cut:
+        parts = [cut.popitem()[1]]
+        while (end := parts[-1][-1].tobytes()) in cut:
+            parts.append(cut.pop(end))
+        yield np.concatenate([part[:-1] for part in parts])
 
 
 def _link_holes(rings: list[NDArray[np.int64]]) -> tuple[list[int], _Links]:

@@ -9,7 +9,7 @@ import yaml
 from PIL import Image
 from pycocotools.coco import COCO
 from support.browser import chromium
-from support.labels import SHAPES, contents, mask_iou, read
+from support.labels import SHAPES, coco_ids, contents, mask_iou, read, same_pixels, yolo_splits
 from support.pictures import oriented
 from support.scenes import SCENES
 
@@ -188,6 +188,18 @@ def test_exif_rotation(model, tmp_path, out, orientation, kind):
     with Image.open(out / "images" / name) as copy:  # as torchvision reads it: no rotation
         assert np.abs(np.asarray(copy) - np.asarray(upright, int)).mean() < 4
         assert not copy.getexif()
+
+
+def test_a_backslash_is_part_of_a_name(model, folder, out):
+    (folder / "a").mkdir()
+    (folder / "scene1.png").rename(folder / "a\\b.png")
+    (folder / "scene2.png").rename(folder / "a/b.png")
+    for copy_images, root in ((False, folder), (True, out / "images")):
+        label_folder(model, folder, SHAPES, out, copy_images=copy_images, review=0)
+        assert list(coco_ids(out)) == ["a/b.png", "a\\b.png", "scene5.png"]
+        assert same_pixels(root / "a\\b.png", SCENES / "scene1.png")
+    label_folder(model, folder, SHAPES, out / "yolo", format="yolo", review=0)
+    assert set(yolo_splits(out / "yolo")) == {"a__b", "a\\b", "scene5"}
 
 
 @pytest.mark.parametrize("character", ["\x01", "\x1b", "\uffff"])

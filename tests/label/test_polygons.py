@@ -1,3 +1,5 @@
+from unittest.mock import patch
+
 import numpy as np
 import pytest
 from hypothesis import given
@@ -25,13 +27,16 @@ def drawn(shape, height, width):
     return np.asarray(picture)
 
 
-@given(arrays(bool, st.tuples(st.integers(1, 12), st.integers(1, 12))))
-def test_polygons_cover_exactly_the_centres_of_a_masks_pixels(mask):
+@given(arrays(bool, st.tuples(st.integers(1, 12), st.integers(1, 12))), st.integers(0, 160))
+def test_polygons_cover_exactly_the_centres_of_a_masks_pixels(mask, strip):
     from matplotlib.path import Path
 
     centres = np.argwhere(np.ones_like(mask))[:, ::-1] + (0.501, 0.5)  # just off any slit
     covered = np.zeros(mask.size, int)
-    for shape in outlines(mask):
+    with patch.object(polygons, "_TRACED_AT_ONCE", strip):
+        shapes = outlines(mask)
+    assert len(shapes) == len(outlines(mask))
+    for shape in shapes:
         assert len(shape) >= 3
         assert (shape > 0).all() and (shape < mask.shape[::-1]).all()
         covered += Path(shape).contains_points(centres)

@@ -5,8 +5,9 @@ import os
 import time
 from collections import Counter
 from collections.abc import Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 from pathlib import Path
+from statistics import fmean
 
 from sam3_triton.errors import InvalidInput
 from sam3_triton.request import Segmenter
@@ -26,6 +27,8 @@ from sam3_triton.workflows.label.summary import Summary
 from sam3_triton.workflows.label.written import in_the_way
 
 log = logging.getLogger(__name__)
+
+_FILE_BYTES = 4_000_000  # in flight, for each unit of `concurrency`. Each is held about four times
 
 
 def label_folder(
@@ -58,11 +61,13 @@ def label_folder(
     settings = Settings(Classes.of(classes), conf, one_label, min_area, max_detections, tile)
     _check_format(format, val)
     check_whole("review", review, 0, 2000)
+    check_whole("concurrency", concurrency, 1, 256)
     walk = find_images(folder, output)
     if not (output / STATE_FOLDER).exists():
         _check_first_run(folder, output, walk)
-    labeller = Labeller(segmenter, settings, concurrency)
     class_names, is_yolo = settings.classes.names, format.startswith("yolo")
+    decodes = overlays or copy_images or is_yolo or format == "png"
+    labeller = Labeller(segmenter, settings, _affordable(concurrency, folder, walk, decodes))
     model = Path(labeller.model.checkpoint).name
     dataset = Dataset(class_names, model, folder.resolve(), copy_images or is_yolo)
     writers = [WRITERS[format](dataset), *[Overlays(dataset)] * overlays]
@@ -119,6 +124,16 @@ def _check_first_run(folder: Path, output: Path, walk: Walk) -> None:
         )
     if not walk.names:
         raise no_images(folder, walk)
+
+
+def _affordable(concurrency: int, folder: Path, walk: Walk, decodes: bool) -> int:
+    """Fewer large files are in flight, and half as many where whole pictures need memory too."""
+    sizes = []
+    for name in walk.names[:: len(walk.names) // 500 + 1]:
+        with suppress(OSError):
+            sizes.append((folder / name).stat().st_size)
+    fitting = concurrency * _FILE_BYTES / (2 if decodes else 1) / (fmean(sizes or [0]) + 1)
+    return min(concurrency, max(int(fitting), 2))
 
 
 def _log_ignored(walk: Walk) -> None:
