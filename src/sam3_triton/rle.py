@@ -7,17 +7,22 @@ from sam3_triton.errors import InvalidInput
 
 Runs = NDArray[np.int64]
 _MAX_DIGITS = 7  # of 5 bits each: enough for a signed 32-bit difference
+_CARRIES = 16 << 5 * np.arange(_MAX_DIGITS)  # the least numbers that need one more digit
 
 
 def compress(runs: Runs) -> str:
     """Run lengths as COCO's `counts` string."""
     values = np.array(runs, dtype=np.int64)
     values[3:] -= runs[1:-2]
-    shifted = values[:, None] >> 5 * np.arange(_MAX_DIGITS)
-    more = (shifted < -16) | (shifted > 15)
-    used = np.ones_like(more)
-    used[:, 1:] = more[:, :-1]
-    return ((shifted & 31) + 32 * more + 48)[used].astype(np.uint8).tobytes().decode()
+    further = _CARRIES.searchsorted(np.maximum(values, ~values), "right")  # digits after the first
+    places = np.arange(len(values)) + further.cumsum() - further
+    digits = np.empty(len(values) + further.sum(), np.uint8)
+    while len(values):
+        digits[places] = (values & 31) + 48
+        (longer,) = further.nonzero()
+        digits[places[longer]] += 32
+        values, places, further = values[longer] >> 5, places[longer] + 1, further[longer] - 1
+    return digits.tobytes().decode()
 
 
 def decompress(counts: str) -> Runs:
