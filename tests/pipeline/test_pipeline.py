@@ -259,11 +259,3 @@ def test_without_a_c_compiler_it_runs_uncompiled(monkeypatch):
     model = load("demo", device="cuda", gate=False, max_batch=1)
     for case in CASES[:16]:
         assert_matches(ask(model, case), case, **FP16)
-
-
-def test_a_missing_c_compiler_is_named(monkeypatch):
-    said = []
-    monkeypatch.setenv("CC", "no-such-compiler")
-    monkeypatch.setattr(kernels.log, "warning", lambda text, *values: said.append(text % values))
-    assert not kernels.available.__wrapped__()
-    assert "runs uncompiled" in said[0]

@@ -2,32 +2,61 @@
 
 import logging
 import os
-import shutil
 from functools import cache
-from importlib.util import find_spec
 
 import torch
 
 from sam3_triton.cache import cache_dir
+from sam3_triton.compiler import compiler_fault
+from sam3_triton.errors import InvalidInput
 
 log = logging.getLogger(__name__)
 _ON_THE_CPU = "%s: JPEG files are decoded on the CPU, which is slower."
+AMPERE = 8  # before it, triton-lang multiplies matrices without the tensor cores
+PLAIN = "The model runs in plain PyTorch, which is slower: %s."
+# The newest generation of GPU whose kernels each value of SAM3_KERNELS allows.
+_GENERATIONS = {"all": 99, "ampere": AMPERE, "turing": 7, "off": 0}
 
 
 @cache
 def available() -> bool:
-    """Whether kernels can be compiled here. If not, says why, once."""
-    # triton-lang builds a small C launcher for each kernel.
-    compilers = [os.environ["CC"]] if os.environ.get("CC") else ["gcc", "clang"]
-    if find_spec("triton") is None:
-        lack = "The `triton` kernel compiler is not installed"
-    elif not any(map(shutil.which, compilers)):
-        lack = f"There is no C compiler ({' or '.join(compilers)})"
-    else:
-        os.environ.setdefault("TRITON_CACHE_DIR", str(cache_dir("kernels")))
-        return True
-    log.warning("%s: the model runs uncompiled, which is slower.", lack)
-    return False
+    """Whether kernels compile and run on the current GPU. If not, says why, once."""
+    if lack := _try_one():
+        log.warning(PLAIN, lack)
+    return not lack
+
+
+def _try_one() -> str:
+    if not _allowed():
+        return "SAM3_KERNELS is off"
+    os.environ.setdefault("TRITON_CACHE_DIR", str(cache_dir("kernels")))
+    # The trial alone would not do: it may be in the cache when other kernels are not.
+    if fault := compiler_fault():
+        return f"{fault}; on Debian, `apt install gcc python3-dev`"
+    try:
+        from sam3_triton.kernels import trial
+
+        trial.launch()
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:  # of the compiler, the assembler or the driver
+        return f"a trial kernel failed ({describe(error)})"
+    return ""
+
+
+def describe(error: Exception) -> str:
+    return f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"
+
+
+def _allowed() -> int:
+    if (name := os.environ.get("SAM3_KERNELS") or "all") not in _GENERATIONS:
+        raise InvalidInput(f"SAM3_KERNELS is {name!r}; choose from {', '.join(_GENERATIONS)}")
+    return _GENERATIONS[name]
+
+
+def generation(device: torch.device) -> int:
+    """The major compute capability that kernels are chosen for."""
+    return min(torch.cuda.get_device_capability(device)[0], _allowed())
 
 
 @cache
@@ -60,4 +89,4 @@ def decodes_jpeg(device: torch.device) -> bool:
 
 
 def is_hopper(device: torch.device) -> bool:
-    return torch.cuda.get_device_capability(device)[0] == 9
+    return generation(device) == 9

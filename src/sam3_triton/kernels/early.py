@@ -4,14 +4,15 @@ Most of the head's kernels take less time than their launch. A kernel that is la
 `launch_pdl=can_start_early(x)` must call `await_inputs` before it touches anything but weights.
 """
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from sam3_triton.kernels import generation
+
 
 def can_start_early(tensor: Tensor) -> bool:
-    return tensor.is_cuda and torch.cuda.get_device_capability(tensor.device)[0] >= 9
+    return tensor.is_cuda and generation(tensor.device) >= 9
 
 
 @triton.jit

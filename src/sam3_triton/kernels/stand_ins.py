@@ -24,11 +24,15 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None, activation: str | Non
         return small_linear(x, weight, bias, activation)
     if activation and (product := _ping_pong(x, weight, bias, activation, None)) is not None:
         return product
+    if activation == "gelu" and _worth_fusing(x, weight):
+        return matmul.matmul(x, weight, bias, gelu=True)
+    return cublas_linear(x, weight, bias, activation)
+
+
+def cublas_linear(x: Tensor, weight: Tensor, bias: Tensor | None, activation: str | None) -> Tensor:
     if activation == "gelu":
-        if _worth_fusing(x, weight):
-            return matmul.matmul(x, weight, bias, gelu=True)
         return F.gelu(F.linear(x, weight, bias))  # which computes in FP32 by itself
-    if activation == "relu":
+    if activation == "relu" and bias is not None:
         flat = torch._addmm_activation(bias, x.reshape(-1, x.shape[-1]), weight.T)
         return flat.view(*x.shape[:-1], -1)
     return NotImplemented
@@ -79,15 +83,22 @@ def _worth_fusing(x: Tensor, weight: Tensor) -> bool:
     return x.shape[:-1].numel() >= _MANY_ROWS and matmul.suits(x, weight)
 
 
-STAND_INS: ops.Replacements = {
-    ops.linear: linear,
+_EVERYWHERE: ops.Replacements = {
+    ops.linear: cublas_linear,
     ops.add_norm: norm.add_norm,
     ops.project_rotated: project_rotated,
-    ops.attention: attention.attention,
     ops.together: branches.together,
     ops.laid_out: laid_out,
     ops.conv3x3: pixels.conv3x3,
-    ops.edge_bias: boxes.edge_bias,
     queries.move_boxes: boxes.move_boxes,
     masks.refine_pixels: pixels.refine_pixels,
 }
+_FROM_AMPERE: ops.Replacements = {
+    ops.linear: linear,
+    ops.attention: attention.attention,
+    ops.edge_bias: boxes.edge_bias,
+}
+
+
+def for_generation(generation: int) -> ops.Replacements:
+    return {**_EVERYWHERE, **(_FROM_AMPERE if generation >= kernels.AMPERE else {})}

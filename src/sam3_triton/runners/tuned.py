@@ -5,6 +5,7 @@ meets a new shape. The full-resolution parts run one item at a time: they fill t
 and their memory then does not grow with the batch.
 """
 
+import logging
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -31,6 +32,8 @@ from sam3_triton.runners.base import upload
 from sam3_triton.runners.graphs import GraphPool
 from sam3_triton.runners.pytorch import current_device, load_modules
 
+log = logging.getLogger(__name__)
+
 Tensors = Mapping[str, Tensor]
 
 
@@ -40,25 +43,21 @@ class TunedRunner:
     def __init__(self, deployment: Deployment, stages: Sequence[str]) -> None:
         self.device = current_device(deployment)
         modules: dict[str, Any] = load_modules(deployment, stages, self.device)
-        stand_ins: ops.Replacements = {}
-        if kernels.available():
+        generation = kernels.generation(self.device) if kernels.available() else 0
+        if deployment.fp8:
+            if not generation:
+                raise SetupError("fp8 needs compiled kernels")
             from sam3_triton.kernels import fp8
-            from sam3_triton.kernels.stand_ins import STAND_INS
 
-            stand_ins = STAND_INS
-            if deployment.fp8 and VISION in modules:
+            if VISION in modules:
                 fp8.quantise(modules[VISION].backbone)
-        elif deployment.fp8:
-            raise SetupError("fp8 needs compiled kernels, and so a C compiler")
-
-        kinds = {VISION: _Vision, TEXT: _Text, GEOMETRY: _Geometry, DECODER: _Decoder}
-        # cuDNN would otherwise round the inputs of FP32 convolutions to TF32.
-        exact = torch.backends.cudnn.flags(enabled=True, allow_tf32=False)
-        with torch.no_grad(), exact, ops.replaced(stand_ins):
-            self._stages = {
-                stage: kinds[stage](stage, module, deployment, self.device)
-                for stage, module in modules.items()
-            }
+        try:
+            self._stages = _capture(modules, deployment, self.device, generation)
+        except Exception as error:  # one kernel may not compile for a GPU that we have not tried
+            if not generation or deployment.fp8 or isinstance(error, torch.OutOfMemoryError):
+                raise
+            log.warning(kernels.PLAIN, f"a kernel failed ({kernels.describe(error)})")
+            self._stages = _capture(modules, deployment, self.device, 0)
         torch.cuda.synchronize()
         torch.cuda.empty_cache()
 
@@ -71,10 +70,30 @@ class TunedRunner:
             return graphed.run(inputs, outputs)
 
 
+def _capture(
+    modules: Mapping[str, Any], deployment: Deployment, device: torch.device, generation: int
+) -> dict[str, "_Stage"]:
+    """With the kernels for that generation of GPU, or with none for 0."""
+    stand_ins: ops.Replacements = {}
+    if generation:
+        from sam3_triton.kernels.stand_ins import for_generation
+
+        stand_ins = for_generation(generation)
+    kinds = {VISION: _Vision, TEXT: _Text, GEOMETRY: _Geometry, DECODER: _Decoder}
+    # cuDNN would otherwise round the inputs of FP32 convolutions to TF32.
+    exact = torch.backends.cudnn.flags(enabled=True, allow_tf32=False)
+    with torch.no_grad(), exact, ops.replaced(stand_ins):
+        return {
+            stage: kinds[stage](stage, module, deployment, device, generation)
+            for stage, module in modules.items()
+        }
+
+
 class _Stage:
     def __init__(
-        self, stage: str, module: Any, deployment: Deployment, device: torch.device
+        self, stage: str, module: Any, deployment: Deployment, device: torch.device, generation: int
     ) -> None:
+        self.generation = generation
         self.pool = GraphPool(device, urgent=stage != VISION)
         self.module, self.spec, self.device = module, deployment.spec, device
         self.dtype = DTYPES[deployment.precisions[stage]]
@@ -246,7 +265,7 @@ class _Decoder(_Stage):
                 self._paint(filters[name][row], pixels, masks[row])
 
     def _paint(self, filters: Tensor, pixels: Tensor, out: Tensor) -> None:
-        if kernels.available():
+        if self.generation >= kernels.AMPERE:
             from sam3_triton.kernels.pixels import paint
 
             paint(filters, pixels, out)
