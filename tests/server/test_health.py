@@ -74,6 +74,16 @@ def test_work_that_no_one_does_is_a_hang(watch, tmp_path):
     assert not watcher.ready
 
 
+def test_stages_that_answer_are_life_and_one_that_never_does_is_a_hang(watch, tmp_path):
+    watcher, pulse = watch(tmp_path, hang_timeout=3), PulseWriter(tmp_path)
+    pulse.received(1)
+    for _ in range(8):
+        with pulse.calling():
+            assert first_fault(watcher, after(0.5)) is None
+    with pulse.calling():
+        assert "--hang-timeout" in first_fault(watcher, after(20))
+
+
 def test_a_frozen_tritonserver_is_found_by_the_probe(server, watch):
     watcher = watch()
     watcher._next_probe = 0

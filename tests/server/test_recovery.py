@@ -4,6 +4,7 @@ import threading
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from pathlib import Path
 
 import pytest
 from support import scenes
@@ -20,6 +21,7 @@ from support.servers import (
 )
 
 from sam3_triton import Client, ServerUnavailable
+from sam3_triton.server import health
 
 
 @pytest.fixture(scope="module")
@@ -119,6 +121,21 @@ def test_sigterm_drains(fragile):
     assert_drains(fragile)
 
 
-def test_sigterm_drains_a_split_server():
+@pytest.fixture(scope="module")
+def fragile_split():
     with holdable("--checkpoint=demo", "--device=cpu", "--split") as server:
-        assert_drains(server)
+        yield server
+
+
+def test_a_stage_that_works_while_every_stub_sleeps_is_no_hang(fragile_split):
+    """As a plan does, on the GPU."""
+    held = Path(triton_process(fragile_split).environ()["HELD_REQUESTS"])
+    (held / "decoder").write_text(str(health.ASLEEP_SECONDS + 3))
+    with Client(fragile_split.grpc, retries=0) as client:
+        found = client.segment(SCENE, "circle", use_cache=False)
+    assert len(found) and not (held / "decoder").exists()
+    assert metric(fragile_split, "sam3_restarts") == 0
+
+
+def test_sigterm_drains_a_split_server(fragile_split):
+    assert_drains(fragile_split)

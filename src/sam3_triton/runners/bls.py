@@ -1,6 +1,7 @@
 """The stages as Triton models, called from inside another model (business logic scripting)."""
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -19,11 +20,12 @@ class BlsRunner:
         queries: int,
         device: torch.device,
         on_receive: Callable[[Tensor], None],
+        calling: Callable[[], AbstractContextManager[None]],
     ) -> None:
         self.device = device
         self._signatures = signatures
         self._queries = queries
-        self._on_receive = on_receive
+        self._on_receive, self._calling = on_receive, calling
         on_gpu = device.type == "cuda"
         self._memory = pb_utils.PreferredMemory(
             pb_utils.TRITONSERVER_MEMORY_GPU if on_gpu else pb_utils.TRITONSERVER_MEMORY_CPU,
@@ -34,12 +36,14 @@ class BlsRunner:
         self, stage: str, inputs: Mapping[str, Tensor], outputs: Sequence[str] | None = None
     ) -> dict[str, Tensor]:
         given, wanted = self._signatures[stage].call(inputs, outputs, self._queries)
-        response = pb_utils.InferenceRequest(
+        request = pb_utils.InferenceRequest(
             model_name=stage,
             inputs=to_triton(given, self.device),
             requested_output_names=wanted,
             preferred_memory=self._memory,
-        ).exec()
+        )
+        with self._calling():
+            response = request.exec()
         if response.has_error():
             raise ServerError(f"{stage}: {response.error().message()}")
         results = {}

@@ -158,8 +158,9 @@ class Health:
             key: stall if (stall := self._stalls.get(key)) and stall.mark == mark else _Stall(mark)
             for key, mark in marks.items()
         }
-        for stall in self._stalls.values():
-            stall.advance(elapsed, cpu)
+        for pid, stall in self._stalls.items():
+            # Plans run inside tritonserver, on the GPU, while every stub sleeps.
+            stall.advance(elapsed, cpu, waiting=bool(pulses.get(pid, Pulse()).calling))
             if not self.has_worked:  # the first answer may wait for a compiler
                 if stall.seconds > max(self._hang_timeout, _WARM_UP_SECONDS):
                     return f"the pipeline has not warmed up in {stall.seconds:.0f} s"
@@ -179,8 +180,8 @@ class _Stall:
         self.asleep = 0.0  # since the models last used the CPU in earnest
         self._cpu = -1e9
 
-    def advance(self, elapsed: float, cpu: float) -> None:
+    def advance(self, elapsed: float, cpu: float, waiting: bool) -> None:
         self.seconds += elapsed
         self.asleep += elapsed
-        if cpu - self._cpu > _BUSY_SHARE * ASLEEP_SECONDS:
+        if waiting or cpu - self._cpu > _BUSY_SHARE * ASLEEP_SECONDS:
             self._cpu, self.asleep = cpu, 0.0

@@ -5,20 +5,25 @@ import os
 import struct
 import threading
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
-_LAYOUT = struct.Struct("ddqqq")
+_LAYOUT = struct.Struct("ddqqqq")
 _SUFFIX = ".pulse"
 _CLOSED = _LAYOUT.size  # the place of the one byte that the supervisor writes
 
 
 class Pulse(NamedTuple):
-    moved_at: float = 0.0  # when work last began or an answer left, by `time.monotonic`
+    moved_at: float = (
+        0.0  # when work last began or a stage or request was answered: `time.monotonic`
+    )
     succeeded_at: float = 0.0
     received: int = 0
     in_flight: int = 0
     failures: int = 0  # of valid requests, since the last success
+    calling: int = 0  # stages that other Triton models are running for it
 
 
 class PulseWriter:
@@ -54,6 +59,16 @@ class PulseWriter:
                 in_flight=now.in_flight - 1,
                 failures=0 if succeeded else now.failures + (succeeded is not None),
             )
+
+    @contextmanager
+    def calling(self) -> Iterator[None]:
+        with self._lock:
+            self._write(calling=self._pulse.calling + 1)
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._write(calling=self._pulse.calling - 1, moved_at=time.monotonic())
 
     def _write(self, **changes: float) -> None:
         self._pulse = self._pulse._replace(**changes)  # type: ignore[arg-type]

@@ -1,4 +1,8 @@
-"""Inside the server: a request for "hold" leaves a file, and waits until the test removes it."""
+"""Inside the server: a request for "hold" leaves a file, and waits until the test removes it.
+
+A file called after a stage makes its next call sleep for the seconds that it gives. The runtime
+that FAILING_RUNTIME names does not load.
+"""
 
 import os
 import threading
@@ -6,8 +10,10 @@ import time
 from pathlib import Path
 
 from sam3_triton.pipeline import Pipeline
+from sam3_triton.runners.onnx import OnnxRunner
+from sam3_triton.runners.pytorch import TorchRunner
 
-_answer_batch = Pipeline.answer_batch
+_answer_batch, _run = Pipeline.answer_batch, TorchRunner.run
 
 
 def answer_batch(self, requests):
@@ -19,4 +25,18 @@ def answer_batch(self, requests):
     return _answer_batch(self, requests)
 
 
-Pipeline.answer_batch = answer_batch
+def run(self, stage, *arguments):
+    if (file := Path(os.environ["HELD_REQUESTS"], stage)).exists():
+        seconds = float(file.read_text())
+        file.unlink()
+        time.sleep(seconds)
+    return _run(self, stage, *arguments)
+
+
+def fail(*_):
+    raise RuntimeError("this stage will not load")
+
+
+Pipeline.answer_batch, TorchRunner.run = answer_batch, run
+if os.environ.get("FAILING_RUNTIME") == "onnx":
+    OnnxRunner.__init__ = fail

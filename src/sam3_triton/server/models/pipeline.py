@@ -69,7 +69,9 @@ class TritonPythonModel:
         if not stages:
             return open_runner(deployment)
         queries = deployment.spec.queries
-        runner = bls.BlsRunner(stages, queries, self._device, self._metrics.received)
+        runner = bls.BlsRunner(
+            stages, queries, self._device, self._metrics.received, lambda: self._replies.calling()
+        )
         # A Python stage adapts published files itself.
         return adapt(runner, deployment) if deployment.runtime == "tensorrt" else runner
 

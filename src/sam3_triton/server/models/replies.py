@@ -4,7 +4,7 @@ import logging
 import os
 import re
 import time
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -63,6 +63,9 @@ class Replies:
     @property
     def closed(self) -> bool:
         return bool(self._pulse and self._pulse.closed)
+
+    def calling(self) -> AbstractContextManager[None]:
+        return self._pulse.calling() if self._pulse else nullcontext()
 
     def is_wanted(self, job: Job, queued: bool) -> bool:
         if job.ticket and self._tickets:
