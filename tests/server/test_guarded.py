@@ -2,9 +2,11 @@
 
 import signal
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 import httpx
 import numpy as np
+import psutil
 import pytest
 import tritonclient.grpc as stock
 from support.scenes import SCENE
@@ -23,6 +25,7 @@ from tritonclient.utils import InferenceServerException
 from sam3_triton import Box, Client, InvalidInput, Prompt, ServerUnavailable
 from sam3_triton.cli.main import main
 from sam3_triton.errors import AuthenticationError, Overloaded
+from sam3_triton.server.launch import launched
 
 KEY = "s3cret:with,odd=signs+/=="
 LIMITS = "--max-bytes=100000 --max-pixels=1000000 --max-prompts=100 --max-boxes=2 --max-queue=4"
@@ -163,3 +166,17 @@ def test_keys_stay_out_of_sight_and_ctrl_c_leaves_nothing(guarded):
     assert_gone(processes, files)
     assert "Traceback" not in guarded.log()
     assert not any(secret in guarded.log() + commands for secret in secrets)
+
+
+def test_the_keys_are_hidden_before_any_model_starts_to_load():
+    with launched(["--checkpoint=demo", "--device=cpu"], {"SAM3_API_KEY": KEY}) as server:
+        family = psutil.Process(server.process.pid)
+
+        def first_stub():
+            with suppress(psutil.Error):
+                children = family.children(recursive=True)
+                return next((x for x in children if x.parent().name() == "tritonserver"), None)
+
+        flags = " ".join(wait_for(first_stub).parent().cmdline())
+        assert "--grpc-restricted-protocol" in flags and KEY not in flags
+        assert admin_key_file(server).read_text() not in flags

@@ -12,6 +12,7 @@ from sam3_triton.errors import SetupError
 from sam3_triton.outputs import put_in_place
 from sam3_triton.server.options import ServeOptions
 
+_LOG_FLAG = "--log-file=/dev/stdout"
 _USE = "metadata,inference,model-config,statistics"
 _ADMIN = "shared-memory,model-repository,trace,logging"
 
@@ -41,6 +42,7 @@ def check_tls(options: ServeOptions) -> None:
 
 def triton_flags(options: ServeOptions, admin_key: str) -> list[str]:
     flags = [
+        _LOG_FLAG,
         f"--grpc-restricted-protocol={_ADMIN}:{keys.ADMIN_KEY}={admin_key}",
         f"--http-restricted-api={_ADMIN}:{keys.ADMIN_KEY}={admin_key}",
     ]
@@ -56,6 +58,14 @@ def triton_flags(options: ServeOptions, admin_key: str) -> list[str]:
             f"--grpc-server-key={options.tls_key.absolute()}",
         ]
     return flags
+
+
+def has_read_flags(pid: int) -> bool:
+    """Triton opens `_LOG_FLAG`'s file, which is its standard output, straight after it has."""
+    with suppress(OSError):
+        files = [entry.readlink() for entry in Path("/proc", str(pid), "fd").iterdir()]
+        return files.count(Path("/proc", str(pid), "fd", "1").readlink()) > 2
+    return False
 
 
 def hide_keys(pid: int) -> None:

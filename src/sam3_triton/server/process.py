@@ -6,12 +6,14 @@ import re
 import secrets
 import subprocess
 import threading
+import time
 from collections import deque
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 
 import psutil
 
+from sam3_triton.server import access
 from sam3_triton.server.command import Command
 from sam3_triton.server.janitor import Janitor
 from sam3_triton.server.memory import SHARED_MEMORY
@@ -46,6 +48,7 @@ class TritonProcess:
         self._errors: deque[str] = deque(maxlen=50)
         self._relay = threading.Thread(target=self._relay_log, args=(secret,), daemon=True)
         self._relay.start()
+        threading.Thread(target=self._hide_keys, daemon=True).start()
 
     @property
     def exit_code(self) -> int | None:
@@ -72,6 +75,12 @@ class TritonProcess:
         with suppress(ChildProcessError):  # as a container's first process, we inherit them
             while True:
                 os.waitpid(-self.pid, 0)
+
+    def _hide_keys(self) -> None:
+        while self._relay.is_alive():
+            if access.has_read_flags(self.pid):
+                return access.hide_keys(self.pid)
+            time.sleep(0.002)
 
     def _relay_log(self, secret: Sequence[str]) -> None:
         assert self._process.stdout
