@@ -39,6 +39,22 @@ class SetupError(Sam3Error):
     """This machine lacks something. The message gives the fix."""
 
 
+class RuntimeFailed(SetupError):
+    """A runtime could not build, load or run the model on this machine. Another one may."""
+
+
+class OutOfMemory(RuntimeFailed):
+    """The GPU's, or the host's."""
+
+
+class OutOfDisk(RuntimeFailed):
+    """There is no room for an export or a plan."""
+
+
+class Unloadable(RuntimeFailed, CheckpointError):
+    """A runtime refuses one of the model's files."""
+
+
 def require_extra(extra: str, purpose: str, *modules: str) -> None:
     """Raise with the install command unless all of `modules` are installed."""
     if missing := [module for module in modules if find_spec(module) is None]:

@@ -1,8 +1,10 @@
 """The model in this process, with no server."""
 
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from sam3_triton.deployment import DEFAULT_CHECKPOINT, ModelOptions
+from sam3_triton.deployment import DEFAULT_CHECKPOINT, Deployment, ModelOptions
+from sam3_triton.failures import failing
 from sam3_triton.limits import Limits
 
 if TYPE_CHECKING:
@@ -13,13 +15,16 @@ def load(
     checkpoint: str | ModelOptions = DEFAULT_CHECKPOINT, limits: Limits = Limits(), **options: Any
 ) -> "Pipeline":
     """A `Pipeline`, which has `Client`'s methods. `options` are those of `ModelOptions`."""
-    from sam3_triton.convert.prepare import prepare
+    from sam3_triton.convert.prepare import provision
 
     if not isinstance(checkpoint, ModelOptions):
         checkpoint = ModelOptions(str(checkpoint), **options)
-    deployment = prepare(checkpoint)  # first, since it names a missing extra
+    return provision(checkpoint, partial(_open, limits))
 
+
+def _open(limits: Limits, deployment: Deployment) -> "Pipeline":
     from sam3_triton.pipeline import Pipeline
     from sam3_triton.runners import open_runner
 
-    return Pipeline(open_runner(deployment), deployment, limits)
+    with failing("loading the model"):
+        return Pipeline(open_runner(deployment), deployment, limits)

@@ -24,7 +24,9 @@ from support.scenes import ROOT
 from tritonclient.grpc.model_config_pb2 import ModelConfig
 
 from sam3_triton.contract import DECODER, STAGES, TEXT, VISION
-from sam3_triton.convert import artifacts, delivery, folders, plans
+from sam3_triton.convert import artifacts, delivery, folders, plans, whole_model
+from sam3_triton.convert.parity import gate
+from sam3_triton.convert.parity.report import Check, Report
 from sam3_triton.convert.pbtxt import stage_config
 from sam3_triton.deployment import ModelOptions
 from sam3_triton.errors import CheckpointError, InvalidInput, SetupError
@@ -57,7 +59,7 @@ def text_only(own_export):
 @pytest.fixture
 def pretend_gpu(monkeypatch):
     """Enough to get as far as the plans that would run."""
-    for module in (artifacts, delivery):
+    for module in (artifacts, delivery, whole_model):
         monkeypatch.setattr(module, "cuda_obstacle", lambda: "")
 
 
@@ -193,26 +195,31 @@ def test_a_foreign_plan_is_never_served(own_build, pretend_gpu):
 
 
 def test_the_folder_gets_what_the_gate_settles_on(sam3, tmp_path, pretend_gpu, monkeypatch):
-    def stepped_down(options):
-        return artifacts.materialise(options, {TEXT: "fp32"})
+    def judge(model):
+        failed = TEXT if model.precisions[TEXT] != right else None
+        return Report(model.info(), True, [Check(name, "", "", name != failed) for name in STAGES])
 
     exported("fp32"), exported("fp16")
-    monkeypatch.setattr(delivery, "prepare", stepped_down)
+    monkeypatch.setattr(gate, "gate", judge)
+    right = "fp32"
     listed = sam3(*DEMO[:3], "--output-dir", tmp_path / "a").out
     assert [line[:4] for line in listed.splitlines()] == ["fp16", "fp32", "fp16", "fp16"]
-    monkeypatch.setattr(delivery, "prepare", lambda _: replace(built(), runtime="torch"))
+    assert (tmp_path / "a" / "sam3-reference.safetensors").is_file()
+    right = "none"
     assert "has refused" in sam3(*DEMO[:3], "--output-dir", tmp_path / "b", status=1).err
     assert not list((tmp_path / "b").iterdir())
 
 
+@pytest.mark.parametrize("whole", [False, True])
 def test_plans_without_weights_are_not_delivered_if_the_gate_fails(
-    sam3, tmp_path, pretend_gpu, monkeypatch
+    sam3, tmp_path, pretend_gpu, monkeypatch, whole
 ):
-    monkeypatch.setattr(
-        delivery, "gate", lambda _: SimpleNamespace(verdict="failed", summary="NaN")
-    )
-    said = sam3("build", "--onnx", export_folder("fp16"), "--output-dir", tmp_path, status=1).err
-    assert "has refused these plans. NaN" in said and not list(tmp_path.iterdir())
+    source, out = tmp_path / "whole" if whole else export_folder("fp16"), tmp_path / "out"
+    if whole:
+        sam3("export", *DEMO[1:], "--whole", "--prompt=ring", "--output-dir", source)
+    monkeypatch.setattr(gate, "gate", lambda _: SimpleNamespace(verdict="failed", summary="NaN"))
+    said = sam3("build", "--onnx", source, "--output-dir", out, status=1).err
+    assert "has refused this model. NaN" in said and not list(out.iterdir())
 
 
 def test_tensorrt_itself_needs_a_gpu(monkeypatch):

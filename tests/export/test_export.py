@@ -98,6 +98,7 @@ def test_export_fills_a_folder_and_mends_only_what_is_stale(sam3, tmp_path):
     command = ("export", *DEMO, "--output-dir", folder)
     assert len(sam3(*command).out.splitlines()) == 4
     names = {f"{stage}.onnx" for stage in STAGES} | {"tokenizer.json", "sam3-export.json"}
+    names.add("sam3-reference.safetensors")
     assert {path.name for path in folder.iterdir()} == names
     assert json.loads((folder / "sam3-export.json").read_text())["format"] == 1
 
@@ -140,7 +141,8 @@ def test_the_whole_model_answers_as_the_pipeline_does_and_builds(sam3, pipeline,
     if can_build:
         assert "Built whole" in sam3("build", *DEMO[:2], *options).err
     sam3("export", *DEMO, "--precision", "fp16", "--output-dir", tmp_path, *options)
-    assert {path.name for path in tmp_path.iterdir()} == {"whole.onnx", "sam3-export.json"}
+    names = {"whole.onnx", "sam3-export.json", "sam3-reference-whole.safetensors"}
+    assert {path.name for path in tmp_path.iterdir()} == names
     onnx.checker.check_model(tmp_path / "whole.onnx", full_check=True)
     session = onnxruntime.InferenceSession(tmp_path / "whole.onnx")
     phrases = json.loads(session.get_modelmeta().custom_metadata_map["prompts"])

@@ -132,7 +132,7 @@ def test_the_device_follows_the_driver(monkeypatch):
 
     def with_driver(cuda):
         driver = cuda and Driver("", cuda, (Gpu("NVIDIA L4", (8, 9), 1 << 34),))
-        monkeypatch.setattr(gpu, "_driver", lambda: driver)
+        monkeypatch.setattr(gpu, "claim_gpus", lambda: driver)
 
     with_driver(None)
     assert opened("demo", device="auto").precision == "fp32"
@@ -156,7 +156,7 @@ def test_a_child_hands_back_its_errors(tmp_path):
         run_in_child("the job", "os:stat", tmp_path / "absent")
     with pytest.raises(SetupError, match="the job was killed, most likely for lack of memory"):
         run_in_child("the job", "signal:raise_signal", 9)
-    with pytest.raises(SetupError, match="the job failed with exit status 3"):
+    with pytest.raises(SetupError, match="the job ended with exit status 3"):
         run_in_child("the job", "os:_exit", 3)
 
 
@@ -180,7 +180,9 @@ from sam3_triton.convert.artifacts import ModelOptions, materialise
 deployment = materialise(ModelOptions("demo"))
 assert (deployment.device, deployment.precision) == ("cuda", "fp16"), deployment
 flags, active = ctypes.c_uint(), ctypes.c_int(1)
-state = ctypes.CDLL("libcuda.so.1").cuDevicePrimaryCtxGetState
+cuda = ctypes.CDLL("libcuda.so.1")
+assert cuda.cuInit(0) == 0
+state = cuda.cuDevicePrimaryCtxGetState
 assert state(0, ctypes.byref(flags), ctypes.byref(active)) == 0 and active.value == 0
 assert "torch" not in sys.modules
 """

@@ -169,7 +169,7 @@ def test_auto_is_tensorrt_where_triton_has_it(system_triton, monkeypatch):
 def test_only_tensors_that_pass_through_it_show_triton_the_gpus(monkeypatch, tmp_path):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "2,3")
     triton = Installation.find()
-    alone = triton_command(triton, FULL_SIZE, ServeOptions(), 2, (1, 2), "key", tmp_path)
+    alone = triton_command(triton, FULL_SIZE, ServeOptions(), [0, 1], (1, 2), "key", tmp_path)
     assert [alone.environment[name] for name in ("CUDA_VISIBLE_DEVICES", "SAM3_GPUS")] == [
         "",
         "2,3",
@@ -178,7 +178,7 @@ def test_only_tensors_that_pass_through_it_show_triton_the_gpus(monkeypatch, tmp
 
     files = {stage: f"/plans/{stage}.plan" for stage in STAGES}
     plans = replace(FULL_SIZE, runtime="tensorrt", files=files, plugins=("/a.so", "/b.so"))
-    command = triton_command(triton, plans, ServeOptions(), 2, (1, 2), "key", tmp_path)
+    command = triton_command(triton, plans, ServeOptions(), [0, 1], (1, 2), "key", tmp_path)
     assert command.environment["CUDA_VISIBLE_DEVICES"] == "2,3"
     assert "--backend-config=tensorrt,plugins=/a.so;/b.so" in command.arguments
     pools = [flag.split("=")[1].split(":") for flag in command.arguments if "cuda-mem" in flag]

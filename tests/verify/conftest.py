@@ -1,5 +1,9 @@
+import logging
+
 import pytest
 
+from sam3_triton.cli.main import main
+from sam3_triton.convert import setbacks
 from sam3_triton.convert.parity import compare, process, samples, verdicts, worker
 
 
@@ -18,17 +22,38 @@ def quick(monkeypatch, tmp_path, _answers):
 
     def ask_once(questions, weights, device):
         names = [(sample.name, sample.prompts) for sample in questions.samples]
-        key = repr((names, questions.spec.image_size, questions.max_batch, weights))
+        key = repr((names, questions.spec.image_size, questions.max_batch, weights, device))
         if key not in _answers:
             _answers[key] = ask(questions, weights, device)
         return _answers[key]
 
-    def run(job):
+    def work(job):
         jobs.append(job)
-        return worker.compare(job)
+        return worker.work(job)
 
     monkeypatch.setattr(compare, "from_reference", ask_once)
     monkeypatch.setattr(compare, "usual_samples", lambda: samples.drawn_scenes()[1:])
-    monkeypatch.setattr(process, "run", run)
+    monkeypatch.setattr(process, "work", work)
     monkeypatch.setattr(verdicts, "place", lambda model: tmp_path / place(model).name)
     return jobs
+
+
+@pytest.fixture
+def said(monkeypatch, caplog):
+    monkeypatch.setattr(logging.getLogger("sam3_triton"), "propagate", True)
+    return caplog
+
+
+@pytest.fixture
+def verify(quick, capsys):
+    def run(*arguments):
+        with pytest.raises(SystemExit) as end:
+            main(["verify", *map(str, arguments)])
+        return end.value.code, *capsys.readouterr()
+
+    return run
+
+
+@pytest.fixture(autouse=True)
+def _no_failure_is_kept_from_another_test(monkeypatch, tmp_path):
+    monkeypatch.setattr(setbacks, "_folder", lambda: tmp_path / "failures")

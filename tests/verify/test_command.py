@@ -12,7 +12,6 @@ from support.scenes import SCENE
 from support.servers import serve
 
 from sam3_triton import demo
-from sam3_triton.cli.main import main
 from sam3_triton.contract import STAGES
 from sam3_triton.convert.parity import compare
 from sam3_triton.convert.prepare import prepare
@@ -38,16 +37,6 @@ while True:
     for pair in (ends, ends[::-1]):
         threading.Thread(target=pump, args=pair, daemon=True).start()
 """
-
-
-@pytest.fixture
-def verify(quick, capsys):
-    def run(*arguments):
-        with pytest.raises(SystemExit) as end:
-            main(["verify", *map(str, arguments)])
-        return end.value.code, *capsys.readouterr()
-
-    return run
 
 
 @pytest.fixture(scope="module")
@@ -94,7 +83,7 @@ def test_a_server_whose_weights_are_not_here_is_unverified(verify, server, monke
     other = changed_demo(tmp_path / "other", lambda x: x["text_projection.weight"].mul_(2))
     monkeypatch.setattr(demo, "CHECKPOINT", other)
     code, out, _ = verify("--url", server.grpc, *ON_CPU)
-    assert code == 0 and "UNVERIFIED" in out and "--reference" in out
+    assert code == 3 and "UNVERIFIED" in out and "--reference" in out
 
 
 def test_a_split_server_with_other_weights_fails_at_the_stage_that_differs(

@@ -1,6 +1,5 @@
 """The gate, on real FP16 graphs in ONNX Runtime."""
 
-import logging
 import shutil
 import subprocess
 import sys
@@ -8,13 +7,13 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
-import onnx
 import pytest
-from onnx import helper, numpy_helper
 from support.exports import export_folder, exported
+from support.faulty import BY_BATCH, corrupt
 
 from sam3_triton.contract import DECODER, GEOMETRY, STAGES, TEXT, VISION
 from sam3_triton.convert import prepare as gate
+from sam3_triton.convert import setbacks
 from sam3_triton.convert.artifacts import materialise
 from sam3_triton.convert.parity import process, verdicts
 from sam3_triton.convert.parity.report import Check, Report
@@ -23,29 +22,6 @@ from sam3_triton.errors import SetupError
 from sam3_triton.gpus import Driver, Gpu
 
 HALF = ModelOptions("demo", "onnx", precision="fp16", device="cpu")
-BY_BATCH = "the batch size"
-
-
-@pytest.fixture
-def said(monkeypatch, caplog):
-    monkeypatch.setattr(logging.getLogger("sam3_triton"), "propagate", True)
-    return caplog
-
-
-def corrupt(source, target, output, factor):
-    """A copy of the graph with one output multiplied by a number, or by its batch size."""
-    model = onnx.load(source)
-    graph, sound = model.graph, f"{output}_sound"
-    for names in (names for node in graph.node for names in (node.input, node.output)):
-        names[:] = [sound if name == output else name for name in names]
-    if factor == BY_BATCH:
-        graph.node.append(helper.make_node("Shape", [sound], ["factor"], end=1))
-    else:
-        graph.initializer.append(numpy_helper.from_array(np.float32([factor]), "factor"))
-    graph.node.append(helper.make_node("CastLike", ["factor", sound], ["factor_cast"]))
-    graph.node.append(helper.make_node("Mul", [sound, "factor_cast"], [output]))
-    onnx.save(model, target)
-    return str(target)
 
 
 def spoil(monkeypatch, tmp_path, stage, output, factor, precisions=("fp16",)):
@@ -136,7 +112,7 @@ def scripted(monkeypatch, judge):
         checks = [Check(name, "", "", name != judge(model), errors[name], 1) for name in errors]
         return Report(model.info(), True, checks)
 
-    monkeypatch.setattr(gate, "gate", report)
+    monkeypatch.setattr("sam3_triton.convert.parity.gate.gate", report)
     return tried
 
 
@@ -160,6 +136,26 @@ def test_errors_that_only_add_up_widen_the_worst_stage_first_and_the_ladder_ends
     assert (len(tried), tried[1], tried[-1]) == (5, "torch fp16 (decoder fp32)", "torch fp32")
 
 
+def test_torch_in_fp16_comes_before_tensorrt_in_fp32(monkeypatch):
+    def pretend(options, safer):
+        return replace(
+            materialise(replace(options, runtime="torch"), safer), runtime=options.runtime
+        )
+
+    def judge(model):
+        return None if model.runtime == "tensorrt" and model.precisions[TEXT] == "fp32" else TEXT
+
+    tried = scripted(monkeypatch, judge)
+    monkeypatch.setattr(gate, "materialise", pretend)
+    assert gate.prepare(replace(HALF, runtime="tensorrt")).runtime == "tensorrt"
+    assert tried == [
+        "tensorrt fp16",
+        "torch fp16",
+        "torch fp16 (text-encoder fp32)",
+        "tensorrt fp16 (text-encoder fp32)",
+    ]
+
+
 def test_a_crash_is_not_a_pass_and_is_not_kept(monkeypatch, said, tmp_path):
     python = tmp_path / "python"
     python.write_text("#!/bin/sh\nkill -SEGV $$\n")
@@ -168,7 +164,7 @@ def test_a_crash_is_not_a_pass_and_is_not_kept(monkeypatch, said, tmp_path):
     with pytest.raises(SetupError, match="ended with signal 11"):
         gate.prepare(HALF)
     assert "STEPPING DOWN to the torch runtime" in said.text
-    assert not verdicts.place(exported("fp16")).exists()
+    assert not verdicts.place(exported("fp16")).exists() and not setbacks.forget_all()
 
     python.unlink()
     with pytest.raises(SetupError, match="SAM3_REFERENCE_PYTHON must name a Python"):
@@ -202,7 +198,7 @@ def test_the_verdict_is_keyed_by_all_that_could_change_it(monkeypatch, tmp_path)
 
     def on(version, name):
         driver = Driver(version, (13, 0), (Gpu(name, (8, 9), 1),))
-        monkeypatch.setattr(verdicts, "find_driver", lambda: driver)
+        monkeypatch.setattr(verdicts, "claim_gpus", lambda: driver)
 
     for change in (
         lambda: graph.write_text("22"),

@@ -7,6 +7,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Literal
 
+from sam3_triton.cache import hold
 from sam3_triton.contract import MAX_IMAGES, STAGES, VISION, Precision
 from sam3_triton.convert import folders
 from sam3_triton.convert.bundle import Bundle
@@ -14,6 +15,7 @@ from sam3_triton.convert.exports import cached_exports, ensure_exports
 from sam3_triton.convert.gpu import cuda_obstacle, first_gpu
 from sam3_triton.deployment import Deployment, ModelOptions, Runtime
 from sam3_triton.errors import CheckpointError, InvalidInput, SetupError, require_extra
+from sam3_triton.gpus import claim_gpus
 from sam3_triton.network.checkpoint import Checkpoint
 
 log = logging.getLogger(__name__)
@@ -29,7 +31,9 @@ def materialise(options: ModelOptions, safer: Safer = None) -> Deployment:
     `runtimes_for` the checkpoint.
     """
     require_extra("torch", "Running the model", "torch", "safetensors", "tokenizers", "ftfy")
-    runtime = _runtime(options)
+    runtime = choose_runtime(options)
+    if options.plugins and runtime != "tensorrt":
+        log.warning("Plugins are for TensorRT: the %s runtime does not load them.", runtime)
     device = choose_device(options, runtime)
     precisions = dict.fromkeys(STAGES, choose_precision(options, runtime, device)) | {
         **(safer or {})
@@ -90,8 +94,8 @@ def choose_device(options: ModelOptions, runtime: Runtime) -> Device:
     if options.device == "cuda" or runtime == "tensorrt":
         needs = "the device is cuda" if options.device == "cuda" else "TensorRT plans need a GPU"
         raise SetupError(f"{needs}, but {obstacle}; `sam3 doctor` says more")
-    if gpu := first_gpu():
-        log.warning("Using the CPU, not the %s: %s.", gpu, obstacle)
+    if claim_gpus():
+        log.warning("Using the CPU, which is far slower: %s.", obstacle)
     return "cpu"
 
 
@@ -136,6 +140,8 @@ def check_fixed(bundle: Bundle, folder: Path, options: ModelOptions, safer: Safe
 def to_deployment(
     bundle: Bundle, runtime: Runtime, device: Device, max_batch: int, plugins: tuple[str, ...] = ()
 ) -> Deployment:
+    for graph in bundle.graphs.values():
+        hold(graph.folder)
     return Deployment(
         runtime,
         bundle.spec,
@@ -150,7 +156,7 @@ def to_deployment(
     )
 
 
-def _runtime(options: ModelOptions) -> Runtime:
+def choose_runtime(options: ModelOptions) -> Runtime:
     possible = runtimes_for(options.checkpoint)
     runtime = possible[0] if options.runtime == "auto" else options.runtime
     if runtime not in possible:
@@ -160,8 +166,6 @@ def _runtime(options: ModelOptions) -> Runtime:
             f"use --runtime {' or '.join(possible)}"
         )
     choose_precision(options, runtime, "cpu")  # bad options come before what the machine lacks
-    if options.plugins and runtime != "tensorrt":
-        log.warning("Plugins are for TensorRT: the %s runtime does not load them.", runtime)
     return runtime
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from sam3_triton.cache import cache_dir
+from sam3_triton.cache import cache_dir, hold
 from sam3_triton.contract import ModelSpec, StageSpec
 from sam3_triton.stored import files
 from sam3_triton.stored.manifest import BUILD, EXPORT, TOKENIZER, WHOLE, Entry, Manifest, Recipe
@@ -100,8 +100,10 @@ def writing(*folders: Path) -> Iterator[None]:
     if not folders:
         yield
         return
+    for folder in folders:
+        folder.mkdir(parents=True, exist_ok=True)
+        hold(folder)
     first, *rest = sorted({folder.resolve() for folder in folders})
-    first.mkdir(parents=True, exist_ok=True)
     cache_dir("locks").mkdir(parents=True, exist_ok=True)
     lock = FileLock(cache_dir("locks", files.short_hash(first)))
     try:

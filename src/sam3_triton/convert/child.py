@@ -10,11 +10,13 @@ import pickle
 import signal
 import subprocess
 import sys
+import traceback
 from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-from sam3_triton.errors import Sam3Error, SetupError
+from sam3_triton.errors import RuntimeFailed, Sam3Error
+from sam3_triton.failures import ended, failing
 
 _PR_SET_PDEATHSIG = 1
 
@@ -38,7 +40,7 @@ def run_in_child(doing: str, function: str, *arguments: Any) -> None:
         with child:
             try:
                 assert child.stdin is not None
-                pickle.dump((function, arguments), child.stdin)
+                pickle.dump((doing, function, arguments), child.stdin)
                 child.stdin.close()
                 while replies.peek(1):
                     reply = pickle.load(replies)
@@ -49,10 +51,8 @@ def run_in_child(doing: str, function: str, *arguments: Any) -> None:
             except BaseException:
                 child.kill()
                 raise
-    if child.returncode == -signal.SIGKILL:
-        raise SetupError(f"{doing} was killed, most likely for lack of memory")
     if child.returncode:
-        raise SetupError(f"{doing} failed with exit status {child.returncode}; the cause is above")
+        raise ended(doing, child.returncode)
 
 
 def die_with_parent() -> None:
@@ -79,9 +79,12 @@ def serve(descriptor: int) -> None:
         log = logging.getLogger("sam3_triton")
         log.handlers[:], log.propagate = [Forward()], False
         log.setLevel(logging.INFO)
-        function, arguments = pickle.load(sys.stdin.buffer)
+        doing, function, arguments = pickle.load(sys.stdin.buffer)
         module, name = function.split(":")
         try:
-            getattr(import_module(module), name)(*arguments)
+            with failing(doing):
+                getattr(import_module(module), name)(*arguments)
         except (Sam3Error, OSError) as error:
+            if error.__cause__ and type(error) is RuntimeFailed:  # no one foresaw it
+                traceback.print_exception(error.__cause__)
             send(error)

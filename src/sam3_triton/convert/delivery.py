@@ -6,15 +6,17 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from sam3_triton.contract import STAGES, Precision
-from sam3_triton.convert import artifacts, exports, folders
+from sam3_triton.convert import answers, artifacts, exports, folders, whole_model
 from sam3_triton.convert.bundle import Bundle
 from sam3_triton.convert.gpu import cuda_obstacle
+from sam3_triton.convert.parity.gate import through_gate
 from sam3_triton.convert.plans import Target, adopt, build_to, ensure_plans
-from sam3_triton.convert.prepare import gate, prepare
+from sam3_triton.convert.prepare import provision
 from sam3_triton.deployment import Deployment, ModelOptions
-from sam3_triton.errors import InvalidInput, SetupError, require_extra
+from sam3_triton.errors import InvalidInput, require_extra
 from sam3_triton.network.checkpoint import Checkpoint
 from sam3_triton.outputs import check_folder
+from sam3_triton.stored.manifest import WHOLE
 
 log = logging.getLogger(__name__)
 
@@ -44,8 +46,12 @@ def export(
     check_folder(folder)
     device = artifacts.choose_device(options, "torch")
     source = _from_weights(options, artifacts.choose_precision(options, "onnx", device), what)
+    if isinstance(what, Whole):
+        source = whole_model.accepted(source, options)
     # Tracing computes nothing, so the GPU is left alone unless it is asked for by name.
-    return exports.export_to(folder, source, "cuda" if options.device == "cuda" else "cpu", force)
+    made = exports.export_to(folder, source, "cuda" if options.device == "cuda" else "cpu", force)
+    answers.attach(folder, source, options.device)
+    return made
 
 
 def build(
@@ -72,17 +78,24 @@ def build(
         adopt(folder, onnx, target)
     plans, verdict = ensure_plans(onnx, target, force), ""
 
-    if _deployment(plans, target) is None:
+    servable = _deployment(plans, target) is not None
+    if not servable and set(plans.graphs) - {WHOLE}:
         if set(STAGES) <= set(plans.graphs):
             log.warning("There is no tokenizer.json beside the ONNX files: serving needs one.")
         log.warning("The parity gate covers only a full set of stages: these plans are unchecked.")
-    elif reason := cuda_obstacle() if options.gate else "the parity gate is off":
+    if WHOLE in plans.graphs:
+        onnx = whole_model.accepted(onnx, options, target)
+    if servable and (reason := cuda_obstacle() if options.gate else "the parity gate is off"):
         log.warning("These plans have not been run, since %s. `sam3 verify` checks them.", reason)
-    else:
-        onnx, verdict = _through_gate(onnx, options, target)
+    elif servable:
+        onnx, verdict = _stages_through_gate(onnx, options, target)
     if target.toolkit.rtx:
         log.warning("TensorRT-RTX plans run in process on RTX GPUs. Triton cannot load them.")
-    plans = ensure_plans(onnx, target) if folder is None else build_to(folder, onnx, target)
+    if folder is None:
+        plans = ensure_plans(onnx, target)
+    else:
+        plans = build_to(folder, onnx, target)
+        answers.attach(folder, onnx, options.device)
     return plans, _deployment(plans, target, verdict)
 
 
@@ -125,19 +138,15 @@ def _deployment(plans: Bundle, target: Target, verdict: str = "") -> Deployment 
     return replace(made, verdict=verdict)
 
 
-def _through_gate(onnx: Bundle, options: ModelOptions, target: Target) -> tuple[Bundle, str]:
+def _stages_through_gate(onnx: Bundle, options: ModelOptions, target: Target) -> tuple[Bundle, str]:
     """The graphs whose plans the gate accepts, and its verdict. It may make a stage safer."""
     if onnx.weights is None:
         deployment = _deployment(ensure_plans(onnx, target), target)
         assert deployment is not None
-        report = gate(deployment)
-        if report.verdict == "failed":
-            raise SetupError(f"the parity gate has refused these plans. {report.summary}")
-        log.warning("Parity gate: %s", " ".join([report.summary, *report.notes]))
-        return onnx, report.verdict
-    checked = prepare(replace(options, runtime="tensorrt"))
-    if checked.runtime != "tensorrt":
-        raise SetupError("the parity gate has refused these plans: serve with --runtime torch")
+        return onnx, through_gate(deployment).verdict
+    checked = provision(
+        replace(options, runtime="tensorrt"), lambda deployment: deployment, as_asked=True
+    )
     checkpoint = Checkpoint.at(onnx.weights, onnx.spec.image_size)
     graphs = exports.cached_exports(checkpoint, checked.precisions).graphs
     return replace(onnx, graphs=graphs), checked.verdict

@@ -6,7 +6,7 @@ from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
-from sam3_triton.cache import cache_dir
+from sam3_triton.cache import cache_dir, hold
 from sam3_triton.contract import STAGES, Precision, StageSpec, TensorSpec, stage_specs
 from sam3_triton.convert.bundle import Bundle, Graph, writing
 from sam3_triton.convert.child import run_in_child
@@ -72,6 +72,8 @@ def cached_whole(
 def ensure_exports(bundle: Bundle, names: Iterable[str] | None = None) -> None:
     """Export these graphs, by default all, unless they are current or came without weights."""
     graphs = [bundle.graphs[name] for name in (bundle.graphs if names is None else names)]
+    for graph in graphs:
+        hold(graph.folder)
     if bundle.weights is None or all(graph.is_current for graph in graphs):
         return
     with writing(*(graph.folder for graph in graphs)):

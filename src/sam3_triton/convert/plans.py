@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from sam3_triton.cache import cache_dir
+from sam3_triton.cache import cache_dir, hold
 from sam3_triton.contract import MAX_IMAGES, axis_ranges
 from sam3_triton.convert.bundle import Bundle, Graph, writing
 from sam3_triton.convert.child import run_in_child
@@ -84,6 +84,8 @@ def ensure_plans(onnx: Bundle, target: Target, force: bool = False) -> Bundle:
     """Build the plans into the cache, unless they are current there."""
     plans = cached_plans(onnx, target)
     graphs = plans.graphs.values()
+    for graph in graphs:
+        hold(graph.folder)
     if force or any(_faults(graph, target) != [] for graph in graphs):
         with writing(*(graph.folder for graph in graphs)):
             pending = [graph for graph in graphs if force or _faults(graph, target) != []]

@@ -1,108 +1,69 @@
-"""From what the user asked for to a deployment that is fit to serve."""
+"""From what the user asked for to a model that runs here, and gives the right answers."""
 
 import logging
+from collections.abc import Callable
 from dataclasses import replace
-from typing import NamedTuple
+from typing import TypeVar
 
-from filelock import FileLock
-
-from sam3_triton.contract import STAGES, VISION, Precision
-from sam3_triton.convert.artifacts import materialise
-from sam3_triton.convert.parity import process, verdicts
-from sam3_triton.convert.parity.report import Report
+from sam3_triton.convert import ladder
+from sam3_triton.convert.artifacts import choose_runtime, materialise
+from sam3_triton.convert.ladder import Attempt
+from sam3_triton.convert.parity.gate import Refused, needs_gate, through_gate
+from sam3_triton.convert.setbacks import RETRY, Setback
 from sam3_triton.deployment import Deployment, ModelOptions
-from sam3_triton.errors import SetupError
+from sam3_triton.errors import RuntimeFailed, Sam3Error, SetupError
 
 log = logging.getLogger(__name__)
 
+T = TypeVar("T")
 _RULE = "!" * 79
-
-
-class _Attempt(NamedTuple):
-    options: ModelOptions
-    safer: dict[str, Precision]
-    change: str = ""  # from the attempt before
 
 
 def prepare(options: ModelOptions) -> Deployment:
     """Fetch, export and build what is missing, stepping down until the parity gate passes it."""
-    attempt = _Attempt(options, {})
-    while True:
-        deployment = materialise(attempt.options, attempt.safer)
-        if not (needs_gate(deployment) or attempt.change):
-            return deployment
-        if not options.gate:
-            log.warning("The parity gate is off: nothing has checked this build's answers.")
-            return deployment
-        try:
-            report = gate(deployment)
-        except process.Crashed as crash:  # as a faulty plan can make it
-            problem, following = f"FAILED: {crash}.", _on_torch(options, deployment)
-        else:
-            if report.verdict != "failed":
-                _announce(report)
-                return replace(deployment, verdict=report.verdict)
-            problem = report.summary
-            following = _safer(attempt, deployment, report) or _on_torch(options, deployment)
-        if following is None:
-            raise SetupError(
-                f"the parity gate has refused this model, and nothing safer is left. {problem}\n"
-                "`sam3 verify` with the same options shows every check; --no-gate serves it anyway."
-            )
-        log.warning(
-            "%s\nParity gate: %s\nSTEPPING DOWN to %s.\n%s", _RULE, problem, following.change, _RULE
-        )
-        attempt = following
+    return provision(options, lambda deployment: deployment)
 
 
-def needs_gate(deployment: Deployment) -> bool:
-    """Half precision can go wrong silently, and so can a plan or a stranger's graph in any."""
-    halved = deployment.fp8 or any(name != "fp32" for name in deployment.precisions.values())
-    return halved or deployment.runtime == "tensorrt" or deployment.published
+def provision(options: ModelOptions, use: Callable[[Deployment], T], as_asked: bool = False) -> T:
+    """`prepare`, and then `use`, which may raise RuntimeFailed to step further down.
+
+    With `as_asked`, only precision may step down, and what has failed before is tried again.
+    """
+    pending, tried = [Attempt(replace(options, runtime=choose_runtime(options)))], list[Attempt]()
+    suspects: list[Setback] = []  # they were built, and failed only afterwards
+    try:
+        while True:
+            tried.append(attempt := pending.pop(0))
+            setback, built = Setback(attempt), None
+            kept = None if as_asked else setback.recall()
+            try:
+                if kept:
+                    raise kept
+                built = materialise(attempt.options, attempt.safer)
+                checked = through_gate(built, options.gate) if _gated(built, attempt) else built
+                setback.forget()
+                return use(checked)
+            except Refused as refusal:
+                kind, problem, advice = SetupError, str(refusal), ""
+                steps = ladder.after_refusal(attempt, refusal.deployment, refusal.report)
+            except RuntimeFailed as failure:
+                if not kept:
+                    setback.remember(failure)
+                suspects += [setback] if built else []
+                when = " on an earlier start" if kept else ""
+                problem = f"the {attempt.options.runtime} runtime failed{when}: {failure}"
+                kind, advice = type(failure), f"\n{RETRY}"
+                steps = ladder.after_failure(attempt, failure)
+            steps = [step for step in steps if step.options == tried[0].options or not as_asked]
+            if not (pending := [step for step in steps + pending if step not in tried]):
+                raise kind(f"nothing safer is left, and {problem}{'' if built else advice}")
+            report = [f"T{problem[1:]}{advice}", f"STEPPING DOWN to {pending[0].change}."]
+            log.warning("%s", "\n".join([_RULE, *report, _RULE]))
+    except Sam3Error:
+        for setback in suspects:  # nothing else has worked either, so the cause may lie elsewhere
+            setback.forget()
+        raise
 
 
-def gate(deployment: Deployment) -> Report:
-    """The kept report for this very build on this very machine, or else a new one."""
-    path = verdicts.place(deployment)
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with FileLock(path.with_suffix(".lock")):
-        report = verdicts.load(path)
-        if report is None:
-            log.info(
-                "Parity gate: checking the %s build in %s, once.",
-                deployment.runtime,
-                deployment.precision,
-            )
-            report = process.run(process.Job(deployment.to_dict()))
-            verdicts.save(path, report)
-    return report
-
-
-def _announce(report: Report) -> None:
-    level = logging.INFO if report.verdict == "passed" else logging.WARNING
-    log.log(level, "Parity gate: %s", " ".join([report.summary, *report.notes]))
-
-
-def _safer(attempt: _Attempt, deployment: Deployment, report: Report) -> _Attempt | None:
-    """The same runtime, with more bits for the stages at fault."""
-    if not deployment.weights:
-        return None
-    narrow = [stage for stage in STAGES if deployment.precisions[stage] != "fp32"]
-    failed = [stage for stage in STAGES if any(check.stage == stage for check in report.failures)]
-    if deployment.fp8 and (VISION in failed or not failed):
-        return _Attempt(replace(attempt.options, precision="fp16"), attempt.safer, "fp16, from fp8")
-    if not failed:
-        # Small errors have added up. The stage with the largest is the likeliest cause.
-        ranked = sorted(report.checks, key=lambda check: -(check.value or 0))
-        failed = [check.stage for check in ranked if check.stage in narrow][:1]
-    if not failed or not set(failed) <= set(narrow) - set(attempt.safer):
-        return None
-    # Not BF16: it has FP32's range, but fewer bits than FP16.
-    safer: dict[str, Precision] = attempt.safer | dict.fromkeys(failed, "fp32")
-    return _Attempt(attempt.options, safer, f"fp32 for {' and '.join(failed)}, which is slower")
-
-
-def _on_torch(options: ModelOptions, deployment: Deployment) -> _Attempt | None:
-    if deployment.runtime == "torch" or not deployment.weights:
-        return None
-    return _Attempt(replace(options, runtime="torch", plugins=()), {}, "the torch runtime")
+def _gated(deployment: Deployment, attempt: Attempt) -> bool:
+    return needs_gate(deployment) or bool(attempt.change)

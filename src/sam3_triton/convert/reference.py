@@ -72,7 +72,7 @@ def load_reference(
 
 
 @contextmanager
-def _without_tf32() -> Iterator[None]:
+def without_tf32() -> Iterator[None]:
     """cuDNN's FP32 convolutions are by default no more exact than FP16."""
     before = torch.backends.cudnn.allow_tf32, torch.backends.cuda.matmul.allow_tf32
     torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = False
@@ -83,7 +83,7 @@ def _without_tf32() -> Iterator[None]:
 
 
 @torch.no_grad()
-@_without_tf32()
+@without_tf32()
 def reference_stages(model: Any, inputs: Mapping[str, Tensor]) -> dict[str, Call]:
     """What each stage should give for these images, and for these prompts on the first image.
 

@@ -17,12 +17,13 @@ from sam3_triton.errors import InvalidInput, ServerError
 from sam3_triton.signature import Signature
 
 
-class GrpcRunner:
+class GrpcModels:
     """Features cross the network twice, so this is for study and checks, not for speed."""
 
     device = torch.device("cpu")
+    _queries = 0
 
-    def __init__(self, url: str = DEFAULT_URL, timeout: float = 120.0) -> None:
+    def __init__(self, url: str, names: Sequence[str], timeout: float = 120.0) -> None:
         address = Address.parse(url)
         if address.is_http:
             raise InvalidInput(f"stages are called over gRPC: give HOST:PORT, not {url}")
@@ -32,30 +33,19 @@ class GrpcRunner:
         )
         self._timeout = timeout
         try:
-            configs = {
-                stage: self._transport.run(self._transport.config(stage), timeout)
-                for stage in STAGES
+            self._configs = {
+                name: self._transport.run(self._transport.config(name), timeout) for name in names
             }
         except ServerError:
             raise InvalidInput(
                 f"the server at {url} does not serve the stages; start it with --split"
             ) from None
-        self._signatures = {stage: Signature.of(config) for stage, config in configs.items()}
-        self.max_batch: int = max(configs[VISION].max_batch_size, 1)
-        self.published = "mask_ranks" not in self._signatures[DECODER].inputs
-        self.spec = ModelSpec(
-            image_size=_last_axis(configs[VISION], "images"),
-            grid=_last_axis(configs[VISION], "fpn_feat_2"),
-            width=_last_axis(configs[TEXT], "text_features"),
-            queries=_last_axis(configs[DECODER], "pred_logits"),
-            text_length=_last_axis(configs[TEXT], "input_ids"),
-            name=url,
-        )
+        self._signatures = {name: Signature.of(config) for name, config in self._configs.items()}
 
     def run(
         self, stage: str, inputs: Mapping[str, Tensor], outputs: Sequence[str] | None = None
     ) -> dict[str, Tensor]:
-        given, wanted = self._signatures[stage].call(inputs, outputs, self.spec.queries)
+        given, wanted = self._signatures[stage].call(inputs, outputs, self._queries)
         arrays = {name: tensor.cpu().numpy() for name, tensor in given.items()}
         call = self._transport.infer(stage, arrays, outputs=wanted)
         results = self._transport.run(call, self._timeout)
@@ -69,6 +59,25 @@ class GrpcRunner:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+
+class GrpcRunner(GrpcModels):
+    """The four stages, and what their configs say of the model."""
+
+    def __init__(self, url: str = DEFAULT_URL, timeout: float = 120.0) -> None:
+        super().__init__(url, STAGES, timeout)
+        configs = self._configs
+        self.max_batch: int = max(configs[VISION].max_batch_size, 1)
+        self.published = "mask_ranks" not in self._signatures[DECODER].inputs
+        self.spec = ModelSpec(
+            image_size=_last_axis(configs[VISION], "images"),
+            grid=_last_axis(configs[VISION], "fpn_feat_2"),
+            width=_last_axis(configs[TEXT], "text_features"),
+            queries=_last_axis(configs[DECODER], "pred_logits"),
+            text_length=_last_axis(configs[TEXT], "input_ids"),
+            name=url,
+        )
+        self._queries = self.spec.queries
 
 
 def _last_axis(config: Any, name: str) -> int:

@@ -3,12 +3,14 @@
 import os
 import shlex
 import tempfile
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from sam3_triton import keys
 from sam3_triton.deployment import Deployment
 from sam3_triton.errors import SetupError
+from sam3_triton.gpus import showing
 from sam3_triton.server import access, memory, ports, repository, tickets
 from sam3_triton.server.installation import Installation
 from sam3_triton.server.options import ServeOptions
@@ -37,7 +39,7 @@ def triton_command(
     triton: Installation,
     deployment: Deployment,
     options: ServeOptions,
-    gpus: int,
+    gpus: Sequence[int],  # their indexes
     private_ports: tuple[int, int],
     admin_key: str,
     scratch: Path,
@@ -47,7 +49,7 @@ def triton_command(
         raise SetupError("--cuda-shared-memory needs a model that runs on a GPU")
     # A CUDA context costs about 0.5 GB, so tritonserver sees no GPU unless tensors pass through it.
     pool = memory.cuda_pool_bytes(deployment, options) if on_gpu else 0
-    folder = repository.generate(deployment, options, gpus if on_gpu and not pool else 0)
+    folder = repository.generate(deployment, options, 0 if pool else len(gpus))
     arguments = [
         str(triton.executable),
         f"--model-repository={_plain(folder, scratch / 'models')}",
@@ -67,12 +69,11 @@ def triton_command(
         *access.triton_flags(options, admin_key),
     ]
     environment = {**_TUNING, **os.environ, **triton.environment()}
-    for name in (keys.API_KEY_VARIABLE, "HF_TOKEN", "SAM3_GPUS"):
+    for name in (keys.API_KEY_VARIABLE, "HF_TOKEN"):
         environment.pop(name, None)
-    if "CUDA_VISIBLE_DEVICES" in environment:
-        environment["SAM3_GPUS"] = environment["CUDA_VISIBLE_DEVICES"]
+    environment["SAM3_GPUS"] = environment["CUDA_VISIBLE_DEVICES"] = showing(gpus, environment)
     if pool:
-        arguments += [f"--cuda-memory-pool-byte-size={gpu}:{pool}" for gpu in range(gpus)]
+        arguments += [f"--cuda-memory-pool-byte-size={gpu}:{pool}" for gpu in range(len(gpus))]
     else:
         arguments += ["--pinned-memory-pool-byte-size=0", "--allow-gpu-metrics=false"]
         environment["CUDA_VISIBLE_DEVICES"] = ""
@@ -98,6 +99,7 @@ def _plain(folder: Path, link: Path) -> Path:
     """Triton puts these paths into a shell command unquoted, so odd ones go through a link."""
     if _is_plain(str(folder)):
         return folder
+    link.unlink(missing_ok=True)  # of a runtime that did not start
     link.symlink_to(folder)
     return link
 

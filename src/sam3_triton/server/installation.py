@@ -13,7 +13,6 @@ from pathlib import Path
 
 from sam3_triton.cache import build_once, cache_dir
 from sam3_triton.errors import SetupError
-from sam3_triton.gpus import find_driver
 
 _STUB = "triton_python_backend_stub"
 _IN_NVIDIA_IMAGE = "/opt/tritonserver/bin/tritonserver"
@@ -145,10 +144,6 @@ def check_numpy(version: str, where: str) -> None:
             "Run `pip install 'numpy<2'` (Python 3.12 at most), or set SAM3_SERVER_PYTHON to "
             "a Python that has NumPy 1 and sam3-triton"
         )
-
-
-def count_gpus() -> int:
-    return len(driver.gpus) if (driver := find_driver()) else 0
 
 
 def _system_server() -> Path | None:

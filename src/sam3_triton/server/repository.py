@@ -30,9 +30,7 @@ __all__ = ["TritonPythonModel"]
 # itself may not see, then becomes the real stub, which ignores PYTHONPATH. That one imports
 # from the current folder first, so it starts away from the user's scripts, and goes back later.
 _STUB = """#!/bin/sh
-if [ -n "${SAM3_GPUS+set}" ]; then export CUDA_VISIBLE_DEVICES="$SAM3_GPUS"
-else unset CUDA_VISIBLE_DEVICES; fi
-export SAM3_CWD="$PWD"
+export CUDA_VISIBLE_DEVICES="$SAM3_GPUS" SAM3_CWD="$PWD"
 cd "${0%/*}"
 exec "$SAM3_STUB" "$@"
 """

@@ -3,19 +3,22 @@
 import logging
 import signal
 import time
-from contextlib import ExitStack
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from typing import Any
 
 from sam3_triton import keys
 from sam3_triton.convert.artifacts import runtimes_for
-from sam3_triton.convert.prepare import prepare
+from sam3_triton.convert.prepare import provision
 from sam3_triton.deployment import Deployment, ModelOptions
+from sam3_triton.errors import RuntimeFailed
+from sam3_triton.gpus import Gpu, usable_gpus
 from sam3_triton.server import access, memory, ports
 from sam3_triton.server.command import make_scratch, triton_command
 from sam3_triton.server.front import Front
 from sam3_triton.server.http import Backend, create_api, create_metrics
-from sam3_triton.server.installation import Installation, count_gpus
+from sam3_triton.server.installation import Installation
 from sam3_triton.server.janitor import Janitor
 from sam3_triton.server.options import HANG_TIMEOUTS, ServeOptions
 from sam3_triton.server.supervisor import Supervisor
@@ -29,8 +32,8 @@ def serve(model: ModelOptions, options: ServeOptions) -> None:
     with ExitStack() as stack:
         signals = _Signals(stack)
         triton = Installation.find()
-        gpus = 0 if model.device == "cpu" else count_gpus()
-        model = choose_runtime(model, triton, gpus)
+        cards = () if model.device == "cpu" else usable_gpus()
+        model = choose_runtime(model, triton, len(cards))
         memory.check_shared_memory(None, options)
         access.check_tls(options)
         listeners = {
@@ -71,17 +74,19 @@ def serve(model: ModelOptions, options: ServeOptions) -> None:
         for listener in listeners.values():
             listener.close()
 
-        deployment = prepare(model)
-        memory.check_shared_memory(deployment, options)
-        private = (http_port, metrics_port)
-        command = triton_command(triton, deployment, options, gpus, private, admin_key, folder)
-        signals.patient = True
-        supervisor.run(
-            command,
-            options.hang_timeout or HANG_TIMEOUTS[deployment.device],
-            stopping=lambda: signals.count > 0,
-            on_ready=lambda: _announce(deployment, options, gpus, time.monotonic() - started),
-        )
+        def run(deployment: Deployment) -> None:
+            memory.check_shared_memory(deployment, options)
+            private, gpus = (http_port, metrics_port), serving_gpus(deployment, cards)
+            command = triton_command(triton, deployment, options, gpus, private, admin_key, folder)
+            with signals.patiently():
+                supervisor.run(
+                    command,
+                    options.hang_timeout or HANG_TIMEOUTS[deployment.device],
+                    stopping=lambda: signals.count > 0,
+                    on_ready=lambda: _announce(deployment, options, len(gpus), started),
+                )
+
+        provision(model, run)
 
         log.info("Stopping, once the requests in flight are answered.")
         deadline = time.monotonic() + options.drain_timeout
@@ -104,21 +109,47 @@ def choose_runtime(model: ModelOptions, triton: Installation, gpus: int) -> Mode
     return replace(model, runtime=others[0] if others else "tensorrt")
 
 
+def serving_gpus(deployment: Deployment, cards: Sequence[Gpu]) -> list[int]:
+    """The indexes of those that can run it. A plan fits only the type that it was built on."""
+    if deployment.device == "cpu":
+        return []
+    kept = []
+    for index, card in enumerate(cards):
+        if deployment.runtime == "tensorrt" and str(card) != str(cards[0]):
+            log.warning("Leaving the %s out: the plans are for the %s.", card, cards[0])
+        else:
+            kept.append(index)
+    return kept
+
+
 class _Signals:
     def __init__(self, stack: ExitStack) -> None:
         self.count = 0
-        self.patient = False  # until there is something to drain, leave at once
+        self._patient = False  # until there is something to drain, leave at once
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
             if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup
                 stack.callback(signal.signal, number, signal.signal(number, self._receive))
 
+    @contextmanager
+    def patiently(self) -> Iterator[None]:
+        """From here on, unless the block fails."""
+        self._patient = True
+        try:
+            yield
+        except RuntimeFailed:
+            if self.count:
+                raise SystemExit(0) from None
+            self._patient = False
+            raise
+
     def _receive(self, *_: Any) -> None:
         self.count += 1
-        if not self.patient:
+        if not self._patient:
             raise SystemExit(0)
 
 
-def _announce(deployment: Deployment, options: ServeOptions, gpus: int, seconds: float) -> None:
+def _announce(deployment: Deployment, options: ServeOptions, gpus: int, started: float) -> None:
+    seconds = time.monotonic() - started
     where = "the CPU" if deployment.device == "cpu" else f"{gpus} GPU{'s' * (gpus > 1)}"
     secure = "s" if options.tls_cert else ""
     grpc, http, metrics = (ports.join(options.host, port) for port in options.ports.values())

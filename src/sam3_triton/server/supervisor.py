@@ -2,6 +2,7 @@
 
 import logging
 import shutil
+import signal
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -9,8 +10,9 @@ from pathlib import Path
 from prometheus_client import CollectorRegistry, Counter, Gauge, generate_latest
 from prometheus_client.multiprocess import MultiProcessCollector
 
-from sam3_triton.errors import SetupError
-from sam3_triton.server import access, pulse
+from sam3_triton.errors import OutOfMemory
+from sam3_triton.failures import failure
+from sam3_triton.server import pulse
 from sam3_triton.server.backlog import waiting_requests
 from sam3_triton.server.command import Command
 from sam3_triton.server.health import Health
@@ -65,7 +67,6 @@ class Supervisor:
             while not (fault := health.check()) and not stopping():
                 if health.ready and ready_at is None:
                     ready_at, failed_starts, self.live = time.monotonic(), 0, True
-                    access.hide_keys(triton.pid)
                     log.info("Ready again.") if announced else on_ready()
                     announced = True
                 self.ready = health.ready
@@ -75,10 +76,12 @@ class Supervisor:
             self.ready = False
             if fault is None:
                 break
+            killed = triton.exit_code == -signal.SIGKILL  # as the kernel does for want of memory
             self.stop()
             health.close()
             if not announced:
-                raise SetupError(f"the server did not start: {triton.first_error or fault}")
+                message = f"the server did not start: {triton.first_error or fault}"
+                raise OutOfMemory(message) if killed else failure(message)
             failed_starts += ready_at is None
             self.live = failed_starts < _FAILED_STARTS
             steady = ready_at is not None and time.monotonic() - ready_at > _STEADY_SECONDS

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from sam3_triton.contract import ModelSpec, Precision, StageSpec, TensorSpec
+from sam3_triton.deployment import Deployment
 from sam3_triton.errors import CheckpointError
 from sam3_triton.outputs import write_text
 from sam3_triton.stored import files
@@ -15,6 +16,13 @@ EXPORT = "sam3-export.json"
 BUILD = "sam3-build.json"
 TOKENIZER = "tokenizer.json"
 WHOLE = "whole"  # the graph that holds all four stages, with its prompts baked in
+ANSWERS, WHOLE_ANSWERS = "sam3-reference.safetensors", "sam3-reference-whole.safetensors"
+
+
+def answers_beside(deployment: Deployment) -> Path:
+    """Where its folder has the reference's answers, if it has any."""
+    name = WHOLE_ANSWERS if WHOLE in deployment.files else ANSWERS
+    return Path(deployment.tokenizer).with_name(name)
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from pathlib import Path
 from sam3_triton.contract import ModelSpec, Range, StageSpec, TensorSpec, stage_specs
 from sam3_triton.deployment import Deployment
 from sam3_triton.errors import CheckpointError
-from sam3_triton.stored.manifest import BUILD, Manifest
+from sam3_triton.stored.manifest import BUILD, EXPORT, WHOLE, Manifest
 from sam3_triton.stored.onnx_header import Port, read_header
 
 OURS_ONLY = ("mask_ranks", "semantic_seg")
@@ -15,12 +15,14 @@ OURS_ONLY = ("mask_ranks", "semantic_seg")
 
 def stage_tensors(deployment: Deployment, stage: str) -> StageSpec:
     """What a runner must send to this stage's file or Triton model, and what comes back."""
-    if not deployment.published:
+    if not deployment.published and stage != WHOLE:
         return stage_specs(deployment.spec, deployment.precisions[stage])[stage]
     path = Path(deployment.files[stage])
-    if path.suffix == ".onnx":
-        return file_tensors(path, stage, deployment.spec, published=True)
-    return Manifest.read(path.parents[2] / BUILD).graphs[stage].tensors
+    if path.suffix != ".onnx":
+        return Manifest.read(path.parents[2] / BUILD).graphs[stage].tensors
+    if stage == WHOLE:
+        return Manifest.read(path.with_name(EXPORT)).graphs[stage].tensors
+    return file_tensors(path, stage, deployment.spec, published=True)
 
 
 def file_tensors(path: Path, stage: str, spec: ModelSpec, published: bool) -> StageSpec:

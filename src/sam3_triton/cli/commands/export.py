@@ -30,16 +30,17 @@ def export(
     whole: WholeFlag = False,
     prompt: options.Phrases = None,
     max_objects: MaxObjects = None,
+    gate: Annotated[bool, Option(help="With --whole: check the graph's answers.")] = True,
     force: Force = False,
 ) -> None:
-    """Write the four stages as ONNX files, with the tokenizer."""
+    """Write the four stages as ONNX files, with the tokenizer and the reference's answers."""
     from sam3_triton.convert import delivery
 
     phrases = baked_phrases(whole, prompt, max_objects)
     if whole and stage:
         raise InvalidInput("give --whole or --stage, not both")
     what = delivery.Whole(phrases, max_objects) if whole else delivery.parse_stages(stage or [])
-    model = ModelOptions(checkpoint, "onnx", size, precision, device)
+    model = ModelOptions(checkpoint, "onnx", size, precision, device, gate=gate)
     print(delivery.listing(delivery.export(model, output_dir.expanduser().absolute(), what, force)))
 
 

@@ -14,7 +14,10 @@ from sam3_triton.cli import options
 from sam3_triton.contract import MAX_IMAGES
 from sam3_triton.deployment import DEFAULT_CHECKPOINT, ModelOptions
 from sam3_triton.errors import InvalidInput, SetupError, require_extra
+from sam3_triton.gpus import usable_gpus
 from sam3_triton.prompts import parse_phrases
+
+_STATUS = {"passed": 0, "failed": 1, "unverified": 3}  # 2 is a mistake in the command
 
 
 def verify(
@@ -27,8 +30,11 @@ def verify(
         str | None, Option(help=f"A checkpoint, export or build. Default: {DEFAULT_CHECKPOINT}.")
     ] = None,
     reference: Annotated[
-        str | None, Option(help="The weights to compare with, if the model does not bring them.")
+        str | None, Option(help="Weights to compare with, or an export or build of them.")
     ] = None,
+    whole: Annotated[
+        bool, Option("--whole", help="Check the folder's whole-model graph, not its stages.")
+    ] = False,
     runtime: options.Runtime = "auto",
     size: options.Size = None,
     precision: options.Precision = "auto",
@@ -42,7 +48,8 @@ def verify(
 ) -> None:
     """Compare a runtime, or a running server, with transformers in FP32.
 
-    Exits with 1 if they differ by more than the precision allows.
+    Exits with 1 if they differ by more than the precision allows, and with 3 if there was nothing
+    to compare with.
     """
     from sam3_triton.convert.parity import process, samples, verdicts
 
@@ -52,7 +59,7 @@ def verify(
         samples.own_samples(paths, phrases)  # a bad file is named before any long build
     if url is not None:
         given = (checkpoint, runtime, size, precision, max_batch, plugin or None)
-        if given != (None, "auto", None, "auto", MAX_IMAGES, None):
+        if whole or given != (None, "auto", None, "auto", MAX_IMAGES, None):
             raise InvalidInput(
                 "a server keeps the model that it was started with: with --url, give only "
                 "--reference, --device, images and --prompt"
@@ -61,6 +68,7 @@ def verify(
             require_extra("build", "Verifying a server", "torch", "tokenizers", "ftfy", "scipy")
         report = process.run(process.Job(None, url, reference, device, paths, phrases))
     else:
+        from sam3_triton.convert import whole_model
         from sam3_triton.convert.artifacts import materialise
 
         name, plugins = (
@@ -68,7 +76,14 @@ def verify(
             tuple(str(p.absolute()) for p in plugin or ()),
         )
         model = ModelOptions(name, runtime, size, precision, device, max_batch, plugins)
-        deployment = materialise(_as_served(model))
+        deployment = whole_model.find(model, only_if_alone=not whole)
+        if whole and deployment is None:
+            raise InvalidInput(f"{name} is not a folder with a whole-model graph")
+        if deployment and (paths or reference):
+            raise InvalidInput(
+                "a whole-model graph brings its own answers: give no images or --reference"
+            )
+        deployment = deployment or materialise(_as_served(model))
         report = process.run(
             process.Job(deployment.to_dict(), None, reference, device, paths, phrases)
         )
@@ -83,14 +98,14 @@ def verify(
         console = Console(highlight=False)
         console.print(report.table())
         console.print("", *report.notes, report.summary, sep="\n", markup=False, soft_wrap=True)
-    raise typer.Exit(1 if report.verdict == "failed" else 0)
+    raise typer.Exit(_STATUS[report.verdict])
 
 
 def _as_served(model: ModelOptions) -> ModelOptions:
     """The runtime `auto` is the one that `sam3 serve` would take on this machine."""
-    from sam3_triton.server.installation import Installation, count_gpus
+    from sam3_triton.server.installation import Installation
 
-    if model.runtime == "auto" and model.device != "cpu" and (gpus := count_gpus()):
+    if model.runtime == "auto" and model.device != "cpu" and (gpus := len(usable_gpus())):
         with suppress(SetupError, ImportError):  # no server is installed
             from sam3_triton.server.serve import choose_runtime
 

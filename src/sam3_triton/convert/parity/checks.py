@@ -8,14 +8,21 @@ import torch
 
 from sam3_triton.contract import DECODER, STAGES, TEXT, VISION
 from sam3_triton.convert.parity.bounds import DETECTIONS, Bounds
-from sam3_triton.convert.parity.detections import CONFIDENT, differences
+from sam3_triton.convert.parity.detections import CONFIDENT, Differences, differences
 from sam3_triton.convert.parity.expected import Expected
 from sam3_triton.convert.parity.report import Check
 from sam3_triton.convert.parity.samples import Sample
 from sam3_triton.convert.parity.tensors import BEST, Mismatch, output_errors
 from sam3_triton.convert.reference import Call, Tensors
 from sam3_triton.detections import Detections
-from sam3_triton.errors import DeadlineExceeded, InvalidInput, ServerUnavailable, SetupError
+from sam3_triton.errors import (
+    DeadlineExceeded,
+    InvalidInput,
+    OutOfMemory,
+    ServerUnavailable,
+    SetupError,
+)
+from sam3_triton.failures import failure
 from sam3_triton.prompts import Prompt
 from sam3_triton.request import Segmenter
 from sam3_triton.runners.base import Runner
@@ -43,7 +50,7 @@ def stage_checks(
             rows = len(next(iter(calls[stage].outputs.values())))
             label = case if case == "batch 1" else f"batch {rows}"
             if case == "batch 1" or rows > 1:
-                yield from _guarded(stage, label, partial(check, stage, label, calls[stage]))
+                yield from guarded(stage, label, partial(check, stage, label, calls[stage]))
 
 
 def detection_checks(
@@ -63,16 +70,21 @@ def detection_checks(
             wanted = {name: tensor[start:end].to(device) for name, tensor in answer.items()}
             found = _best(segmenter, sample, prompts)
             results.append(differences(found, wanted, BEST * len(prompts), bounds.error))
-        scores, boxes, ious = np.array(results).T
-        measured = partial(Check.of, DETECTIONS, sample.name)
-        return [
-            measured("score difference", float(scores.max()), bounds.score),
-            measured("box difference", float(boxes.max()), bounds.box),
-            measured("mask IoU", float(ious.min()), bounds.iou, least=True),
-        ]
+        return worst_differences(DETECTIONS, sample.name, results, bounds)
 
     for sample, answer in zip(samples, answers, strict=True):
-        yield from _guarded(DETECTIONS, sample.name, partial(check, sample, answer))
+        yield from guarded(DETECTIONS, sample.name, partial(check, sample, answer))
+
+
+def worst_differences(
+    stage: str, case: str, results: Sequence[Differences], bounds: Bounds
+) -> list[Check]:
+    scores, boxes, ious = np.array(results).T
+    return [
+        Check.of(stage, case, "score difference", float(scores.max()), bounds.score),
+        Check.of(stage, case, "box difference", float(boxes.max()), bounds.box),
+        Check.of(stage, case, "mask IoU", float(ious.min()), bounds.iou, least=True),
+    ]
 
 
 def liveliness_checks(expected: Expected) -> Iterator[Check]:
@@ -95,7 +107,7 @@ def consistency_checks(
         return [Check.of(DETECTIONS, sample.name, "score, alone and batched", gap, bounds.score)]
 
     for sample in samples:
-        yield from _guarded(DETECTIONS, sample.name, partial(check, sample))
+        yield from guarded(DETECTIONS, sample.name, partial(check, sample))
 
 
 def blindness_note(segmenter: Segmenter, scene: Sample) -> list[str]:
@@ -121,7 +133,7 @@ def _best(segmenter: Segmenter, sample: Sample, prompts: Sequence[Prompt]) -> De
     )
 
 
-def _guarded(stage: str, case: str, check: Callable[[], list[Check]]) -> list[Check]:
+def guarded(stage: str, case: str, check: Callable[[], list[Check]]) -> list[Check]:
     """A stage that raises has failed, unless the cause lies outside the model."""
     try:
         return check()
@@ -129,8 +141,8 @@ def _guarded(stage: str, case: str, check: Callable[[], list[Check]]) -> list[Ch
         raise
     except Exception as error:
         text = str(error).strip().partition("\n")[0][:200]
-        if isinstance(error, MemoryError) or "out of memory" in text.lower():
-            raise SetupError(
+        if isinstance(failure(repr(error)), OutOfMemory):
+            raise OutOfMemory(
                 f"{stage} ran out of memory ({case}); free the GPU, or lower --max-batch or --size"
             ) from None
         fault = text if isinstance(error, Mismatch) else f"raised {type(error).__name__}: {text}"

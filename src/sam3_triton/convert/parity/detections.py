@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from sam3_triton.convert.parity.tensors import Mismatch, pair_up
@@ -12,6 +13,7 @@ from sam3_triton.detections import Detections
 
 CONFIDENT = 0.5  # objects that score above this are judged one by one; the rest, together
 _PAIRING_SIDE, _JUDGING_SIDE = 128, 512  # masks are read on a lattice of at most so many pixels
+_UNKNOWN_OVERLAP = 0.9  # for pairing with a query whose mask was not stored: fair, but not best
 
 
 class Differences(NamedTuple):
@@ -27,6 +29,7 @@ def query_scores(wanted: Tensors) -> Tensor:
 def differences(found: Detections, wanted: Tensors, count: int, doubt: float) -> Differences:
     """`found` should be the `count` best of `wanted`'s queries, over all its prompts.
 
+    `wanted` may have masks for only its first queries.
     A pixel whose logit is within `doubt` of zero, relative to its mask's, may fall either way.
     """
     scores = query_scores(wanted)
@@ -70,14 +73,17 @@ def _compare(
     theirs = (_read_logits(wanted["pred_masks"], size, _PAIRING_SIDE) > 0).flatten(1).float()
     shared = ours @ theirs.T
     overlaps = (shared + 1) / (ours.sum(1, keepdim=True) + theirs.sum(1) - shared + 1)
+    known = len(theirs)
+    overlaps = F.pad(overlaps, (0, len(scores) - known), value=_UNKNOWN_OVERLAP)
     queries = pair_up(gaps + edges + 1 - overlaps)
     pairs = (list(range(len(found))), queries)
 
     masks = _read_masks(found, _JUDGING_SIDE).to(device)
-    logits = _read_logits(wanted["pred_masks"][queries], size, _JUDGING_SIDE)
+    paired = torch.tensor(queries, device=device)
+    logits = _read_logits(wanted["pred_masks"][paired.clamp(max=known - 1)], size, _JUDGING_SIDE)
     # Relative, since untrained logits are tiny; capped, since trained ones are huge far outside.
     margin = (doubt * logits.square().mean((1, 2), keepdim=True).sqrt()).clamp(max=1)
-    sure, inside = logits.abs() >= margin, logits > 0
+    sure, inside = (logits.abs() >= margin) & (paired < known)[:, None, None], logits > 0
     counts = [(sure & pixels).sum((1, 2)).float() for pixels in (masks & inside, masks | inside)]
     return queries, torch.stack([scores[queries], gaps[pairs], edges[pairs], *counts])
 

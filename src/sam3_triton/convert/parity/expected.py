@@ -6,21 +6,24 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import cycle, islice
 from pathlib import Path
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 import torch
 from PIL import Image
 
-from sam3_triton.contract import DECODER, GEOMETRY, TEXT, VISION, ModelSpec
+from sam3_triton.contract import DECODER, GEOMETRY, STAGES, TEXT, VISION, ModelSpec, Precision
 from sam3_triton.convert import reference
 from sam3_triton.convert.parity.samples import Sample, largest_prompts
 from sam3_triton.convert.reference import Call, Tensors
+from sam3_triton.deployment import Deployment
+from sam3_triton.errors import SetupError
 from sam3_triton.pipeline.phrases import WITHOUT_TEXT
 from sam3_triton.pipeline.prompting import box_tensors
 from sam3_triton.pipeline.tokenizer import Tokenizer
 from sam3_triton.prompts import Prompt
 from sam3_triton.runners.base import Runner
+from sam3_triton.runners.pytorch import TorchRunner
 
 log = logging.getLogger(__name__)
 
@@ -37,14 +40,20 @@ class Questions(NamedTuple):
 class Expected(NamedTuple):
     cases: dict[str, Calls]
     answers: list[Tensors]  # the decoder's outputs for each sample's prompts
+    reference: str | None = None  # as in a Report
+    notes: Sequence[str] = ()
 
 
-def from_reference(questions: Questions, weights: Path, device: str) -> Expected:
+def from_reference(questions: Questions, weights: Path, device: Literal["cpu", "cuda"]) -> Expected:
     """The model is gone from the GPU on return, so the two never have to fit there together."""
 
-    def on(device: str) -> Expected:
-        model = reference.load_reference(weights, questions.spec.image_size, device)
-        return _expect(questions, partial(reference.reference_stages, model))
+    def on(device: Literal["cpu", "cuda"]) -> Expected:
+        try:
+            model = reference.load_reference(weights, questions.spec.image_size, device)
+        except SetupError as missing:
+            return _from_modules(questions, weights, device)._replace(notes=[f"{missing}."])
+        expected = _expect(questions, partial(reference.reference_stages, model))
+        return expected._replace(reference="transformers")
 
     try:
         return on(device)
@@ -56,6 +65,14 @@ def from_reference(questions: Questions, weights: Path, device: str) -> Expected
         torch.cuda.empty_cache()
 
 
+def _from_modules(questions: Questions, weights: Path, device: Literal["cpu", "cuda"]) -> Expected:
+    """Not independent of what it checks, but it has no kernel, export or rounding of ours."""
+    exact: dict[str, Precision] = dict.fromkeys(STAGES, "fp32")
+    plain = Deployment("torch", questions.spec, device, exact, questions.tokenizer, str(weights))
+    with reference.without_tf32():
+        return from_runner(questions, TorchRunner(plain, STAGES))._replace(reference="modules")
+
+
 def from_runner(questions: Questions, runner: Runner) -> Expected:
     return _expect(questions, partial(_own_stages, runner))
 
@@ -64,7 +81,7 @@ def _expect(questions: Questions, answer: Callable[[Tensors], Calls]) -> Expecte
     tokenizer = Tokenizer(questions.tokenizer, questions.spec.text_length)
 
     def ask(samples: Sequence[Sample], prompts: Sequence[Prompt]) -> Calls:
-        pixels = [_model_input(sample.image, questions.spec.image_size) for sample in samples]
+        pixels = [model_input(sample.image, questions.spec.image_size) for sample in samples]
         tokens = tokenizer.encode([prompt.text or WITHOUT_TEXT for prompt in prompts])
         inputs = box_tensors([prompt.boxes for prompt in prompts], *samples[0].image.size)
         inputs |= zip(reference.TOKENS, tokens, strict=True)
@@ -79,7 +96,7 @@ def _expect(questions: Questions, answer: Callable[[Tensors], Calls]) -> Expecte
     return Expected(cases, answers)
 
 
-def _model_input(image: Image.Image, size: int) -> torch.Tensor:
+def model_input(image: Image.Image, size: int) -> torch.Tensor:
     """Written apart from the pipeline's own, which it is there to check."""
     pixels = np.array(image.resize((size, size), Image.Resampling.BILINEAR))
     return torch.from_numpy(pixels).permute(2, 0, 1) / 127.5 - 1

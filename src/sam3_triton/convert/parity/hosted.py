@@ -10,18 +10,18 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-from sam3_triton.contract import STAGES
 from sam3_triton.convert import pbtxt
 from sam3_triton.convert.child import die_with_parent
 from sam3_triton.deployment import Deployment
 from sam3_triton.errors import SetupError
-from sam3_triton.runners.grpc import GrpcRunner
+from sam3_triton.failures import failure
 
 _LOAD_TIMEOUT = 600.0
 
 
 @contextmanager
-def hosted(deployment: Deployment) -> Iterator[GrpcRunner]:
+def hosting(deployment: Deployment) -> Iterator[str]:
+    """Gives its gRPC address."""
     program = shutil.which(os.environ.get("SAM3_TRITONSERVER") or "tritonserver")
     if program is None:
         raise SetupError(
@@ -49,13 +49,13 @@ def hosted(deployment: Deployment) -> Iterator[GrpcRunner]:
         while not _listens(port):
             if triton.poll() is not None or time.monotonic() > deadline:
                 log.seek(0)
-                raise SetupError(f"Triton could not load the plans:\n{log.read()[-3000:]}")
+                raise failure(f"Triton could not load the plans:\n{log.read()[-3000:]}")
             time.sleep(0.2)
-        yield stack.enter_context(GrpcRunner(f"127.0.0.1:{port}"))
+        yield f"127.0.0.1:{port}"
 
 
 def _write_repository(folder: Path, deployment: Deployment) -> None:
-    for stage in STAGES:
+    for stage in deployment.files:
         (folder / stage / "1").mkdir(parents=True)
         (folder / stage / "1" / "model.plan").symlink_to(deployment.files[stage])
         text = pbtxt.to_text(pbtxt.stage_config(deployment, stage))

@@ -17,6 +17,7 @@ from typing import Any
 import sam3_triton
 from sam3_triton import errors
 from sam3_triton.convert.parity.report import Report
+from sam3_triton.failures import ended
 
 # This very copy of the package, without the packages that lie beside it.
 _BOOTSTRAP = """
@@ -29,10 +30,6 @@ main(sys.argv[2])
 """
 
 
-class Crashed(errors.Sam3Error):
-    """The comparison ended with no report and no explanation."""
-
-
 @dataclass(frozen=True)
 class Job:
     deployment: dict[str, Any] | None = None
@@ -41,6 +38,7 @@ class Job:
     device: str = "auto"  # of the reference, for a server
     images: Sequence[str] = ()
     phrases: Sequence[str] = ()
+    answers: str | None = None  # a file to write the reference's answers to, comparing nothing
 
 
 def reference_python() -> str:
@@ -48,6 +46,10 @@ def reference_python() -> str:
 
 
 def run(job: Job) -> Report:
+    return Report.from_dict(work(job))
+
+
+def work(job: Job) -> dict[str, Any]:
     python = reference_python()
     with tempfile.TemporaryDirectory(prefix="sam3-verify-") as folder:
         Path(folder, "job.json").write_text(json.dumps(asdict(job)))
@@ -63,9 +65,8 @@ def run(job: Job) -> Report:
         with worker:
             status = worker.wait()
         if not (path := Path(folder, "result.json")).exists():
-            ending = f"signal {-status}" if status < 0 else f"exit status {status}"
-            raise Crashed(f"the comparison with the reference, under {python}, ended with {ending}")
-        result = json.loads(path.read_text())
+            raise ended(f"the comparison with the reference, under {python},", status)
+        result: dict[str, Any] = json.loads(path.read_text())
     if "error" in result:
         raise getattr(errors, result["error"], errors.Sam3Error)(result["message"])
-    return Report.from_dict(result)
+    return result

@@ -12,6 +12,11 @@ from sam3_triton.request import ModelInfo
 FORMAT = 1
 
 Verdict = Literal["passed", "failed", "unverified"]
+_REFERENCES = {
+    "transformers": "transformers in FP32",
+    "modules": "our own modules in FP32",
+    "stored": "the FP32 answers that were stored with it",
+}
 
 
 @dataclass(frozen=True)
@@ -42,6 +47,7 @@ class Report:
     compared: bool  # with the reference; otherwise only with itself
     checks: list[Check]  # in the order of the stages
     notes: list[str] = field(default_factory=list)
+    reference: str | None = "transformers"  # or "modules", or "stored"; none unless compared
 
     @property
     def failures(self) -> list[Check]:
@@ -64,7 +70,7 @@ class Report:
         if self.failures:
             return f"FAILED: {self.subject} first diverges in {self.failures[0]}."
         if self.compared:
-            return f"Passed: {self.subject} agrees with transformers in FP32."
+            return f"Passed: {self.subject} agrees with {_REFERENCES[str(self.reference)]}."
         return (
             f"UNVERIFIED: {self.subject} passed the sanity checks, "
             "but was not compared with the reference."
@@ -87,4 +93,5 @@ class Report:
         if raw["format"] != FORMAT:
             raise ValueError(f"the report has format {raw['format']}, not {FORMAT}")
         checks = [Check(**check) for check in raw["checks"]]
-        return cls(ModelInfo(**raw["model"]), raw["compared"], checks, raw["notes"])
+        reference = raw.get("reference", "transformers" if raw["compared"] else None)
+        return cls(ModelInfo(**raw["model"]), raw["compared"], checks, raw["notes"], reference)

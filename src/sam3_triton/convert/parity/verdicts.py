@@ -4,7 +4,6 @@ import hashlib
 import json
 import os
 import platform
-import shutil
 from dataclasses import asdict
 from importlib import metadata
 from pathlib import Path
@@ -12,11 +11,13 @@ from typing import Any
 
 import sam3_triton
 from sam3_triton.cache import cache_dir
+from sam3_triton.compiler import compiler_fault
 from sam3_triton.convert.parity.process import reference_python
 from sam3_triton.convert.parity.report import Report
 from sam3_triton.deployment import Deployment
-from sam3_triton.gpus import find_driver
+from sam3_triton.gpus import claim_gpus
 from sam3_triton.outputs import write_text
+from sam3_triton.stored.manifest import answers_beside
 
 _SOURCES = (
     "contract.py",
@@ -25,7 +26,7 @@ _SOURCES = (
     "kernels/*.cu",
     "runners/*.py",
     "pipeline/*.py",
-    "convert/reference.py",
+    "convert/*.py",
     "convert/parity/*.py",
 )
 _LIBRARIES = (
@@ -44,7 +45,14 @@ _LIBRARIES = (
     "tensorrt-rtx-cu13-bindings",
     "tensorrt",
 )
-_SETTINGS = ("TRT_VERSION", "NVIDIA_TF32_OVERRIDE", "TORCHDYNAMO_DISABLE", "TORCH_COMPILE_DISABLE")
+_SETTINGS = (
+    "TRT_VERSION",
+    "NVIDIA_TF32_OVERRIDE",
+    "SAM3_KERNELS",
+    "SAM3_WORKSPACE_MB",
+    "TRITON_PTXAS_PATH",
+    "TRITON_PTXAS_BLACKWELL_PATH",
+)
 
 
 def place(deployment: Deployment) -> Path:
@@ -60,17 +68,23 @@ def ingredients(deployment: Deployment) -> dict[str, Any]:
     files = [Path(file) for file in (*deployment.files.values(), *deployment.plugins)]
     # An ONNX file may keep its weights beside it.
     files += [data for file in files for data in file.parent.glob(f"{file.name}?data")]
-    driver = find_driver() if deployment.device == "cuda" else None
-    return {
+    return circumstances(deployment.device == "cuda") | {
         "model": model,
-        "tokenizer": hashlib.sha256(Path(deployment.tokenizer).read_bytes()).hexdigest(),
+        "tokenizer": _content(Path(deployment.tokenizer)),
+        "answers": None if deployment.weights else _content(answers_beside(deployment)),
         "files": [(s.st_size, s.st_mtime_ns) for s in map(os.stat, filter(Path.exists, files))],
+    }
+
+
+def circumstances(on_gpu: bool) -> dict[str, Any]:
+    """All but the model that decides how a build turns out."""
+    driver = claim_gpus() if on_gpu else None
+    return {
         "machine": [platform.machine(), driver and asdict(driver)],
         "libraries": {name: _version(name) for name in _LIBRARIES},
         "pythons": [reference_python(), platform.python_version()],
         "settings": {name: os.environ.get(name) for name in _SETTINGS},
-        # Without a compiler the torch runtime takes another path.
-        "compiler": any(map(shutil.which, (os.environ.get("CC", "cc"), "gcc", "clang"))),
+        "compiler": driver and not compiler_fault(),  # without one, no kernel of ours runs
         "source": _source_digest(),
     }
 
@@ -84,6 +98,10 @@ def load(path: Path) -> Report | None:
 
 def save(path: Path, report: Report) -> None:
     write_text(path, json.dumps(report.to_dict(), indent=1))
+
+
+def _content(path: Path) -> str | None:
+    return hashlib.sha256(path.read_bytes()).hexdigest() if path.exists() else None
 
 
 def _version(name: str) -> str | None:

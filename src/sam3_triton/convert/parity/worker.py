@@ -10,10 +10,10 @@ from typing import Any
 
 from sam3_triton import images
 from sam3_triton.convert.parity.process import Job
-from sam3_triton.convert.parity.report import Report
 from sam3_triton.convert.parity.samples import own_samples
 from sam3_triton.deployment import Deployment
 from sam3_triton.errors import Sam3Error
+from sam3_triton.stored.manifest import WHOLE
 
 
 def main(folder: str) -> None:
@@ -26,21 +26,27 @@ def main(folder: str) -> None:
     images.lift_pillow_limit()
     result: dict[str, Any]
     try:
-        result = compare(Job(**json.loads(Path(folder, "job.json").read_text()))).to_dict()
+        result = work(Job(**json.loads(Path(folder, "job.json").read_text())))
     except Sam3Error as error:
         result = {"error": type(error).__name__, "message": str(error)}
     Path(folder, "result.json").write_text(json.dumps(result))
 
 
-def compare(job: Job) -> Report:
+def work(job: Job) -> dict[str, Any]:
     samples = own_samples(job.images, job.phrases) if job.images else []
 
-    from sam3_triton.convert.parity.compare import verify_deployment, verify_server
+    from sam3_triton.convert.parity import compare, whole
 
-    if job.deployment is not None:
-        return verify_deployment(Deployment.from_dict(job.deployment), samples, job.reference)
-    assert job.url is not None
-    return verify_server(job.url, samples, job.reference, job.device)
+    if job.deployment is None:
+        assert job.url is not None
+        return compare.verify_server(job.url, samples, job.reference, job.device).to_dict()
+    deployment = Deployment.from_dict(job.deployment)
+    if job.answers is not None:
+        compare.store_answers(Path(job.answers), deployment, job.phrases)
+        return {}
+    if WHOLE in deployment.files:
+        return whole.verify_whole(deployment).to_dict()
+    return compare.verify_deployment(deployment, samples, job.reference).to_dict()
 
 
 def _end_with_parent() -> None:
