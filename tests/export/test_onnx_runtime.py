@@ -3,12 +3,14 @@
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
+import onnxruntime
 import pytest
 import torch
 from support.exports import export_folder, exported
 from support.scenes import CASES, FP16, FP32, ask, assert_matches
 
 from sam3_triton.contract import DECODER, STAGES, VISION, axis_ranges, stage_specs
+from sam3_triton.errors import SetupError
 from sam3_triton.local import load
 from sam3_triton.runners import onnx, open_runner
 from sam3_triton.stored.tensors import shape_of
@@ -67,3 +69,33 @@ def test_masks_default_to_every_query(runners):
     inputs = inputs_at(DECODER, "opt")
     del inputs["mask_ranks"]
     assert runners[0].run(DECODER, inputs)["pred_masks"].shape[1] == 30
+
+
+@pytest.mark.parametrize(
+    ("starts", "has_code", "cause"),
+    [(False, True, "did not start"), (True, False, "no kernel image"), (True, True, "")],
+)
+def test_a_gpu_is_only_used_once_a_graph_has_run_on_it(monkeypatch, starts, has_code, cause):
+    class Session(onnxruntime.InferenceSession):
+        """Runs on the CPU, and answers as a build for CUDA does."""
+
+        def __init__(self, path, options, providers, **more):
+            super().__init__(path, options, providers[1:], **more)
+
+        def get_providers(self):
+            return [onnx.CUDA] * starts + super().get_providers()
+
+        def run(self, *arguments):
+            if not has_code:
+                raise RuntimeError("no kernel image is available for execution on the device")
+            return super().run(*arguments)
+
+    deployment = exported()
+    monkeypatch.setattr(onnxruntime, "InferenceSession", Session)
+    monkeypatch.setattr(onnx, "current_device", lambda _: torch.device("cuda", 0))
+    monkeypatch.setattr(onnx, "gpu_obstacle", onnx.gpu_obstacle.__wrapped__)
+    if cause:
+        with pytest.raises(SetupError, match=f"{cause}.*--runtime torch"):
+            onnx.OnnxRunner(deployment, [VISION])
+    else:
+        assert onnx.OnnxRunner(deployment, [VISION]).device.type == "cuda"

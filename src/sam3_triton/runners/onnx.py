@@ -1,12 +1,13 @@
 """The exported stages in ONNX Runtime, which works in place on PyTorch's memory."""
 
 from collections.abc import Mapping, Sequence
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
 import onnxruntime
 import torch
+from onnxruntime.datasets import get_example
 from torch import Tensor
 
 from sam3_triton.contract import DECODER, VISION
@@ -25,6 +26,8 @@ ATTENTION_ENTRIES = 1 << 25  # for each head
 class OnnxRunner:
     def __init__(self, deployment: Deployment, stages: Sequence[str]) -> None:
         self.device = current_device(deployment)
+        if self.device.type == "cuda" and (obstacle := gpu_obstacle(self.device.index)):
+            raise SetupError(f"{obstacle}. Use --runtime torch or tensorrt, or --device cpu")
         self._spec = deployment.spec
         self._tensors = {stage: stage_tensors(deployment, stage) for stage in stages}
         self._sessions = {stage: _open(deployment.files[stage], self.device) for stage in stages}
@@ -57,7 +60,28 @@ class OnnxRunner:
         return outputs
 
 
+@cache
+def gpu_obstacle(index: int = 0) -> str:
+    """Why ONNX Runtime cannot use this GPU, or nothing.
+
+    Only a run tells: a build with no code for the GPU still offers CUDA, and loads a model.
+    """
+    try:
+        session = _session(get_example("sigmoid.onnx"), torch.device("cuda", index))
+        session.run(None, {"x": np.zeros((3, 4, 5), np.float32)})
+    except Exception as error:  # its errors share no base class
+        return f"ONNX Runtime {onnxruntime.__version__} cannot run on this GPU: {error}"
+    return ""
+
+
 def _open(path: str, device: torch.device) -> Any:
+    try:
+        return _session(path, device)
+    except Exception as error:
+        raise CheckpointError(f"ONNX Runtime cannot load {path}: {error}") from None
+
+
+def _session(path: str, device: torch.device) -> Any:
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 3  # else it warns that `mask_ranks` has a default
     options.intra_op_num_threads = torch.get_num_threads()
@@ -67,13 +91,10 @@ def _open(path: str, device: torch.device) -> Any:
     if device.type == "cuda":
         cuda = {"device_id": device.index, "use_tf32": 0, "cudnn_conv_algo_search": "HEURISTIC"}
         providers.insert(0, (CUDA, cuda))
-    try:
-        session = onnxruntime.InferenceSession(path, options, providers, enable_fallback=False)
-    except Exception as error:  # its errors share no base class
-        raise CheckpointError(f"ONNX Runtime cannot load {path}: {error}") from None
+    session = onnxruntime.InferenceSession(path, options, providers, enable_fallback=False)
     if device.type == "cuda" and CUDA not in session.get_providers():
         raise SetupError(
-            "ONNX Runtime could not start on the GPU: onnxruntime-gpu must match PyTorch's CUDA "
-            "version. `sam3 doctor` shows both, and --device cpu runs without it"
+            "its CUDA provider did not start; onnxruntime-gpu must be built for PyTorch's CUDA, "
+            f"{torch.version.cuda}"
         )
     return session
