@@ -3,6 +3,10 @@
 ARG TRITON_TAG=26.10-py3
 FROM nvcr.io/nvidia/tritonserver:${TRITON_TAG}
 
+# The base image puts DALI's packages, with a NumPy 2, ahead of ours, where pip would also take
+# them for installed. Its pip constraints are for its own Python.
+ENV PYTHONPATH="" PIP_CONSTRAINT=""
+
 USER root
 # The torch runtime compiles its kernels' launchers against Python's headers.
 RUN apt-get update \
@@ -12,7 +16,7 @@ RUN apt-get update \
 
 # From the image's own Python, since Triton's Python backend is linked against that one.
 RUN python3 -m venv /opt/sam3
-ENV PATH=/opt/sam3/bin:${PATH} PIP_CONSTRAINT="" PIP_NO_CACHE_DIR=1
+ENV PATH=/opt/sam3/bin:${PATH} PIP_NO_CACHE_DIR=1
 
 COPY docker/requirements.txt /tmp/
 RUN pip install --require-hashes --no-deps --only-binary :all: --requirement /tmp/requirements.txt
@@ -26,11 +30,13 @@ COPY docker/entrypoint.sh /usr/local/bin/sam3-entrypoint
 RUN pip install --no-deps --no-build-isolation /tmp/project \
     && rm -rf /tmp/project \
     && chmod 755 /usr/local/bin/sam3-entrypoint \
-    && python -c "import torch; from transformers import Sam3Model" \
     && groupadd --gid 10001 sam3 \
     # Jetson's GPU devices belong to the video group.
     && useradd --uid 10001 --gid sam3 --groups video --home-dir /cache --no-create-home sam3 \
     && install --directory --owner sam3 --group sam3 /cache
+
+COPY docker/check_image.py /tmp/
+RUN pip check && python /tmp/check_image.py /tmp/requirements.txt
 
 ENV HOME=/cache SAM3_CACHE=/cache/sam3 HF_HOME=/cache/huggingface PYTHONUNBUFFERED=1
 USER 10001

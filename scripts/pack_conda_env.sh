@@ -28,7 +28,7 @@ while [[ $# -gt 0 ]]; do
   esac
   shift || true
 done
-[[ $python == 3.1[12] ]] || fail "--python is '$python'; NumPy 1, which Triton needs, allows 3.11 or 3.12" 2
+[[ $python == 3.1[12] ]] || fail "--python is '$python'; the image's NumPy 1 allows 3.11 or 3.12" 2
 [[ $output == *.tar.gz ]] || fail "$output must end in .tar.gz, the only kind that Triton unpacks" 2
 [[ -d $(dirname -- "$output") ]] || fail "the folder of $output does not exist" 2
 conda=$(type -P micromamba || type -P mamba || type -P conda) || fail "install micromamba, mamba or conda"

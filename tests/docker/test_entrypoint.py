@@ -1,12 +1,12 @@
 """The container's scripts, outside Docker."""
 
-import os
+import re
 import subprocess
 import sys
 import time
-from pathlib import Path
 
 import pytest
+from support.dockerfile import DALI, read_dockerfile
 from support.scenes import ROOT, SCENE
 
 from sam3_triton import Client
@@ -48,11 +48,16 @@ def test_nvidias_entry_point_runs_first_and_keeps_out_of_the_output(programs, tm
     assert (done.returncode, done.stdout, done.stderr) == (3, "on\n", "banner\n")
 
 
-def test_it_serves_turns_healthy_and_stops_on_sigterm():
+def test_with_the_images_variables_it_serves_turns_healthy_and_stops_on_sigterm(tmp_path):
+    (tmp_path / "numpy.py").write_text("__version__ = '2.3.1'")
+    moved = {DALI: str(tmp_path), "/opt/sam3": sys.prefix, "/cache": str(tmp_path / "cache")}
+    image = {
+        name: re.sub("|".join(moved), lambda found: moved[found[0]], value)
+        for name, value in read_dockerfile().state.variables.items()
+    }
     grpc, http, metrics = free_ports(3)
     flags = f"--host=127.0.0.1 --grpc-port={grpc} --http-port={http} --metrics-port={metrics}"
-    environment = os.environ | {
-        "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}",
+    environment = image | {
         "CHECKPOINT": "demo",
         "RESOLUTION": "336",
         "SERVE_FLAGS": f"{flags} --device=cpu",

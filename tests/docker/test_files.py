@@ -5,11 +5,14 @@ import os
 import re
 import shutil
 import subprocess
+import sys
 import tomllib
+from importlib.metadata import version
 
 import pytest
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
+from support.dockerfile import read_dockerfile
 from support.scenes import ROOT
 
 from sam3_triton.doctor.docker import VOLUME
@@ -63,6 +66,39 @@ def test_all_that_the_dockerfile_copies_is_in_its_context():
     assert "src" in sources
     for source in sources:
         assert (ROOT / source).exists() and source.partition("/")[0] in allowed
+
+
+def test_no_step_of_the_build_sees_the_base_images_packages():
+    assert not any(state.variables["PYTHONPATH"] for *_, state in read_dockerfile().steps)
+
+
+@pytest.mark.parametrize("hider", ["2.3.1", version("numpy")])
+def test_the_build_fails_on_a_pin_that_is_missing_or_hidden(tmp_path, hider):
+    record = tmp_path / f"numpy-{hider}.dist-info" / "METADATA"
+    record.parent.mkdir()
+    record.write_text(f"Name: numpy\nVersion: {hider}\n")
+    pins = [f"{name}=={version(name)}" for name in ("numpy", "pillow")]
+    pins += ["absent==1", "elsewhere==1 ; sys_platform == 'win32'"]
+    (tmp_path / "pins").write_text("".join(f"{pin} \\\n    --hash=sha256:0\n" for pin in pins))
+    command = [sys.executable, ROOT / "docker" / "check_image.py", tmp_path / "pins"]
+    done = subprocess.run(command, env={"PYTHONPATH": tmp_path}, capture_output=True, text=True)
+    wanted = [f"{pins[0]} is pinned, but {tmp_path} has {hider}", "absent is not installed"]
+    assert (done.returncode, done.stderr.splitlines()) == (1, wanted)
+
+
+@pytest.mark.parametrize(
+    ("machine", "admitted"), [("x86_64", ["1.27.0", "1.28.0"]), ("aarch64", ["1.32.0"])]
+)
+def test_only_onnx_runtimes_with_cuda_13_and_code_for_the_b200_are_admitted(machine, admitted):
+    """As read from each wheel's CUDA provider: the libraries it links, and its fat binaries."""
+    published = ["1.22.0", "1.26.0", "1.27.0", "1.28.0", "1.29.0", "1.30.0", "1.31.1", "1.32.0"]
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    (bound,) = (
+        each.specifier
+        for each in map(Requirement, project["optional-dependencies"]["gpu"])
+        if each.marker.evaluate({"sys_platform": "linux", "platform_machine": machine})
+    )
+    assert list(bound.filter(published)) == admitted
 
 
 @pytest.mark.parametrize("machine", ["x86_64", "aarch64"])

@@ -21,7 +21,8 @@ _DESCRIBE = """
 import json, sys, sysconfig, numpy
 libraries = [sysconfig.get_config_var("LIBDIR") or "", sys.base_prefix + "/lib"]
 path = [folder for folder in sys.path if folder]
-print(json.dumps(["%d.%d" % sys.version_info[:2], numpy.__version__, libraries, path]))
+about = ["%d.%d" % sys.version_info[:2], numpy.__version__, numpy.__file__]
+print(json.dumps([*about, libraries, path]))
 """
 
 
@@ -30,6 +31,7 @@ class Interpreter:
     executable: Path
     version: str
     numpy: str
+    numpy_file: str
     library_folders: list[str]  # where libpython may be
     path: list[str]
 
@@ -63,7 +65,6 @@ class Installation:
                 "or `sam3 segment --checkpoint ...`, which needs no server"
             )
         python = Interpreter.find()
-        check_numpy(python.numpy, str(python.executable))
         executable = _system_server() or _wheel_server()
         root = executable.resolve().parents[1]
         stub = root / "backends" / "python" / _STUB
@@ -71,9 +72,16 @@ class Installation:
             stub = root / "python_backend_stubs" / python.version / _STUB
         if not stub.exists():
             raise SetupError(f"{executable} has no Python backend for Python {python.version}")
+        check_numpy(python.numpy, python.numpy_file, str(python.executable), stub)
         found = cls(executable, root / "backends", stub, python)
         found._check_libraries()
         return found
+
+    @property
+    def version(self) -> str:
+        """Empty where no file says it, as in the wheel."""
+        file = self.backends.parent / "TRITON_VERSION"
+        return file.read_text().strip() if file.exists() else ""
 
     @property
     def has_tensorrt(self) -> bool:
@@ -137,13 +145,24 @@ class Installation:
             )
 
 
-def check_numpy(version: str, where: str) -> None:
-    if int(version.partition(".")[0]) >= 2:
-        raise SetupError(
-            f"{where} has NumPy {version}, under which Triton's Python backend corrupts tensors. "
-            "Run `pip install 'numpy<2'` (Python 3.12 at most), or set SAM3_SERVER_PYTHON to "
-            "a Python that has NumPy 1 and sam3-triton"
-        )
+def check_numpy(version: str, file: str, python: str, stub: Path) -> None:
+    """Up to Triton 2.51 the stub has a pybind11 that misreads NumPy 2's arrays.
+
+    A stub tells no version, but one with the mended pybind11 names NumPy 2's inner module.
+    """
+    if int(version.partition(".")[0]) < 2 or b"numpy._core" in stub.read_bytes():
+        return
+    folder = Path(file).parents[1]
+    fix = (
+        "Run `pip install 'numpy<2'` (Python 3.12 at most), or set SAM3_SERVER_PYTHON to "
+        "a Python that has NumPy 1 and sam3-triton"
+    )
+    if folder in (Path(p).absolute() for p in os.environ.get("PYTHONPATH", "").split(os.pathsep)):
+        fix = "Take that folder out of PYTHONPATH"
+    raise SetupError(
+        f"{python} has NumPy {version}, from {folder}, under which this Triton corrupts tensors "
+        f"(2.52 and later do not). {fix}"
+    )
 
 
 def _system_server() -> Path | None:

@@ -17,7 +17,7 @@ from sam3_triton.server.settings import Settings
 
 def set_up(arguments: Mapping[str, str]) -> tuple[Settings, torch.device]:
     """`arguments` are those of the model's `initialize`."""
-    check_numpy(np.__version__, "Triton's Python")
+    check_numpy(np.__version__, np.__file__, "Triton's Python", Path("/proc/self/exe"))
     log = logging.getLogger("sam3_triton")
     log.handlers[:] = [logging.StreamHandler()]
     log.setLevel(logging.INFO)
