@@ -2,12 +2,14 @@
 
 import json
 import os
+import platform
 import shutil
 import subprocess
 import sys
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
+import numpy
 import pytest
 
 from sam3_triton import gpus
@@ -59,15 +61,15 @@ def hub_server(monkeypatch, tmp_path):
 
 @pytest.fixture
 def preflight(monkeypatch, tmp_path, capsys):
-    monkeypatch.setattr(examine, "find_driver", lambda: Driver("580.65", (13, 0), (H100,)))
+    monkeypatch.setattr(gpus, "find_driver", lambda: Driver("580.65", (13, 0), (H100,)))
     monkeypatch.setenv("HF_TOKEN", "good")
 
-    def run(info=f"echo '{SOUND}'", compose="echo 2.40.0", volume="exit 1"):
+    def run(info=f"echo '{SOUND}'", compose="echo 2.40.0", volume="exit 1", flags=()):
         script = f"case $1 in info) {info};; compose) {compose};; volume) {volume};; esac"
         (tmp_path / "docker").write_text(f"#!/bin/sh\n{script}\n")
         (tmp_path / "docker").chmod(0o755)
         with pytest.raises(SystemExit) as end:
-            main(["doctor", "--docker"])
+            main(["doctor", "--docker", *flags])
         return end.value.code, " ".join(capsys.readouterr().out.split())
 
     return run
@@ -91,6 +93,64 @@ def test_a_sound_host_is_ready_for_docker(preflight):
 def test_each_lack_in_docker_stops_the_start_and_has_its_fix(preflight, docker, fix):
     code, out = preflight(**docker)
     assert code == 1 and fix in out
+
+
+@pytest.mark.parametrize(
+    ("version", "cuda", "card", "starts"),
+    [
+        ("570.153.02", (12, 8), "NVIDIA GeForce RTX 4090", False),
+        ("535.247.01", (12, 2), "NVIDIA TITAN RTX", False),
+        ("", (12, 9), "NVIDIA RTX A4000", False),  # WSL
+        ("525.147.05", (12, 0), "Tesla T4", False),
+        ("535.247.01", (12, 2), "Tesla T4", True),
+        ("580.65.06", (13, 0), "NVIDIA GeForce RTX 4090", True),
+    ],
+)
+def test_a_driver_that_the_image_cannot_use_stops_the_start(
+    preflight, monkeypatch, version, cuda, card, starts
+):
+    driver = Driver(version, cuda, (Gpu(card, (7, 5), 16 * 10**9),))
+    monkeypatch.setattr(gpus, "find_driver", lambda: driver)
+    code, out = preflight()
+    assert code == (0 if starts else 1)
+    assert out.endswith("Ready for Docker." if starts else "Mend: Driver.")
+    in_docker = examine.outlooks(examine.examine_for_docker(driver))[-1]
+    assert in_docker.needs == ([] if starts else ["Driver"])
+
+
+def test_the_json_describes_the_machine(preflight, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
+    monkeypatch.setenv("UNRELATED", "x")
+    report = json.loads(preflight(flags=["--json"])[1])
+    assert report["format"] == 1 and report["python"]["version"] == platform.python_version()
+    assert platform.machine() in report["platform"]["system"]
+    assert report["packages"]["numpy"] == numpy.__version__
+    assert {"sam3-triton", "torch", "transformers", "nvidia-pytriton"} <= set(report["packages"])
+    assert (report["driver"]["version"], report["driver"]["cuda"]) == ("580.65", [13, 0])
+    card = {"name": "NVIDIA H100", "capability": [9, 0], "memory": 80 * 10**9}
+    assert card.items() <= report["driver"]["gpus"][0].items()
+    assert report["environment"]["CUDA_VISIBLE_DEVICES"] == "0"
+    assert "UNRELATED" not in report["environment"]
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("HF_TOKEN", "hunter2"),
+        ("SAM3_API_KEY", "hunter2"),
+        ("SAM3_NOT_FORESEEN", "hunter2"),
+        ("SERVE_FLAGS", "--flag hunter2"),
+        ("HF_ENDPOINT", "http://me:hunter2@{hub}"),
+        ("HF_ENDPOINT", "http://me:hunter2/x@{hub}"),
+        ("http_proxy", "http://me:hunter2@{hub}"),
+        ("ALL_PROXY", "ftp://hunter2@{hub}"),
+        ("ALL_PROXY", "socks5://me:hunter2@{hub}"),
+    ],
+)
+def test_no_secret_is_shown(preflight, monkeypatch, hub_server, name, value):
+    monkeypatch.setenv(name, value.format(hub=f"127.0.0.1:{hub_server.server_port}"))
+    out = preflight(flags=["--json"])[1]
+    assert "hunter2" not in out and json.loads(out)["environment"][name] == "(set)"
 
 
 def test_a_token_is_only_needed_for_the_first_start(preflight, monkeypatch):

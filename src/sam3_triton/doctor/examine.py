@@ -8,10 +8,10 @@ from functools import partial
 
 from sam3_triton.doctor import docker, hub, libraries, machine
 from sam3_triton.doctor.findings import Finding
-from sam3_triton.gpus import find_driver
+from sam3_triton.gpus import Driver
 
 Check = Callable[[], Finding | Iterable[Finding]]
-_FOR_DOCKER = ("GPU", "Docker", "Docker Compose", "Docker's NVIDIA runtime")
+_FOR_DOCKER = ("GPU", "Docker", "Driver", "Docker Compose", "Docker's NVIDIA runtime")
 
 
 @dataclass(frozen=True)
@@ -24,8 +24,7 @@ class Outlook:
     needs: list[str]  # the findings that stand in its way
 
 
-def examine(checkpoint: str) -> list[Finding]:
-    driver = find_driver()
+def examine(checkpoint: str, driver: Driver | None) -> list[Finding]:
     has_gpu = bool(driver and driver.gpus)
     return _run(
         partial(machine.gpu, driver),
@@ -45,9 +44,9 @@ def examine(checkpoint: str) -> list[Finding]:
     )
 
 
-def examine_for_docker() -> list[Finding]:
+def examine_for_docker(driver: Driver | None) -> list[Finding]:
     """Only what `just serve` needs of the host."""
-    found = _run(partial(machine.gpu, find_driver()), docker.docker, hub.weights_in_docker)
+    found = _run(partial(machine.gpu, driver), docker.docker, hub.weights_in_docker)
     if found[-1].name == hub.NAME and "token" in found[-1].fix and docker.has_started_before():
         # The weights may be in the volume, which cannot be read from here.
         found[-1] = replace(found[-1], status="warning")

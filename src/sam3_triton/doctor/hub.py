@@ -54,14 +54,18 @@ def access(repository: str, token: str) -> Finding:
         detail = f"{repository} cannot be downloaded while HF_HUB_OFFLINE is set"
         return Finding(NAME, "warning", detail, "Unset it, or use a checkpoint folder.")
 
-    hub = (os.environ.get("HF_ENDPOINT") or "https://huggingface.co").rstrip("/")
+    endpoint = (os.environ.get("HF_ENDPOINT") or "https://huggingface.co").rstrip("/")
+    hub = re.sub(r"(?<=//).*@|^[^/]*@", "", endpoint)  # as shown: a mirror's may hold a password
     headers = {"Authorization": f"Bearer {token}"} if token else {}
     network = "Check the network and HTTPS_PROXY, or use a checkpoint folder."
     try:
-        url = f"{hub}/{repository}/resolve/main/config.json"
+        url = f"{endpoint}/{repository}/resolve/main/config.json"
         status = httpx.head(url, headers=headers, timeout=10).status_code
-    except (httpx.HTTPError, httpx.InvalidURL) as error:
+    except httpx.HTTPError as error:
         return Finding(NAME, "warning", f"cannot reach {hub}: {error}", network)
+    except (httpx.InvalidURL, ValueError, ImportError):  # these may quote a password
+        detail = f"cannot reach {hub}: HF_ENDPOINT or the proxy is not an HTTP address"
+        return Finding(NAME, "warning", detail, network)
     if status < 400:
         return Finding(NAME, "ok", f"the Hub gives access to {repository}")
 

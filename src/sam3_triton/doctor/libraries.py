@@ -23,6 +23,7 @@ _ONNX_RUNTIME = """
 import onnxruntime
 answer = [onnxruntime.__version__, onnxruntime.get_available_providers()]
 """
+_ONNX_ON_GPU = "from sam3_triton.runners.onnx import gpu_obstacle; answer = gpu_obstacle()"
 _BINDINGS = "import {0}; answer = {0}.__version__"
 _BUILDER = (
     "import {0} as trt; trt.Builder(trt.Logger(trt.Logger.ERROR)).create_network(); answer = 1"
@@ -87,9 +88,20 @@ def onnx_runtime(has_gpu: bool) -> Iterator[Finding]:
     names = ", ".join(name.removesuffix("ExecutionProvider") for name in providers)
     yield Finding("ONNX Runtime", "ok", f"{version}, with the providers {names}")
     if has_gpu and "CUDAExecutionProvider" in providers:
-        yield Finding("ONNX Runtime on the GPU", "ok", "has the CUDA provider")
+        yield _onnx_on_gpu()
     elif has_gpu:
         yield Finding("ONNX Runtime on the GPU", "failed", "no CUDA provider", afresh)
+
+
+def _onnx_on_gpu() -> Finding:
+    try:
+        obstacle = ask_python(_ONNX_ON_GPU)
+    except RuntimeError as error:
+        obstacle = str(error)
+    if obstacle:
+        fix = f"{install('gpu')}. If that build has no code for this GPU, use another runtime."
+        return Finding("ONNX Runtime on the GPU", "failed", obstacle, fix)
+    return Finding("ONNX Runtime on the GPU", "ok", "runs a graph")
 
 
 def tensorrt() -> Iterator[Finding]:
@@ -138,7 +150,7 @@ def triton() -> Iterator[Finding]:
         yield Finding("Triton", "failed", "cannot start here", f"{error}.")
         return
     python = f"Python {found.python.version} and NumPy {found.python.numpy}"
-    yield Finding("Triton", "ok", f"{found.executable}, with {python}")
+    yield Finding("Triton", "ok", f"{found.version} {found.executable}, with {python}".lstrip())
     if found.has_tensorrt:
         yield Finding("Triton's TensorRT backend", "ok", "present")
     else:

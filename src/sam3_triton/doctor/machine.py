@@ -16,6 +16,9 @@ SHARED_MEMORY = Path("/dev/shm")
 CACHE_GB = 15  # weights, ONNX files and plans, at full size
 _OLDEST_GPU = (7, 5)  # that CUDA 13 supports
 _NEW_DRIVER = "Install NVIDIA's driver, version 580 or later"
+# The image brings CUDA 13 to older drivers ("forward compatibility"), but not to these cards.
+_CONSUMER_CARDS = re.compile("GeForce|TITAN")
+_OLDEST_BRIDGED_CUDA = (12, 2)  # driver 535
 
 
 def gpu(driver: Driver | None) -> Iterator[Finding]:
@@ -24,13 +27,7 @@ def gpu(driver: Driver | None) -> Iterator[Finding]:
         yield Finding("Driver", "failed", "libcuda.so.1 was not found", fix)
         yield Finding("GPU", "failed", "none can be seen without a driver", "Mend the driver.")
         return
-    about = f"{driver.version or 'installed'}, runs CUDA up to {driver.cuda[0]}.{driver.cuda[1]}"
-    if driver.cuda[0] >= 13:
-        yield Finding("Driver", "ok", about)
-    else:
-        fix = f"{_NEW_DRIVER}. The image can use an older one only on a data-centre GPU."
-        yield Finding("Driver", "warning", f"{about}, and the packages are for CUDA 13", fix)
-
+    yield _driver(driver)
     if not driver.gpus:
         hidden = os.environ.get("CUDA_VISIBLE_DEVICES")
         fix = "See whether nvidia-smi lists it. After a driver update, restart the machine."
@@ -53,6 +50,19 @@ def gpu(driver: Driver | None) -> Iterator[Finding]:
         yield Finding("GPU", "ok", cards)
 
 
+def _driver(driver: Driver) -> Finding:
+    about = f"{driver.version or 'installed'}, runs CUDA up to {driver.cuda[0]}.{driver.cuda[1]}"
+    if driver.cuda[0] >= 13:
+        return Finding("Driver", "ok", about)
+    about += ", and the packages are for CUDA 13"
+    consumer = any(_CONSUMER_CARDS.search(card.name) for card in driver.gpus)
+    under_wsl = not driver.version  # where the driver is Windows' own
+    if consumer or under_wsl or driver.cuda < _OLDEST_BRIDGED_CUDA:
+        return Finding("Driver", "failed", about, f"{_NEW_DRIVER}.")
+    fix = f"{_NEW_DRIVER}. Until then only the image can work, by CUDA's forward compatibility."
+    return Finding("Driver", "warning", about, fix)
+
+
 def nvcc() -> Finding:
     program = shutil.which("nvcc") or shutil.which("/usr/local/cuda/bin/nvcc")
     release = program and re.search(r"release ([\d.]+)", ask(program, "--version")[1])
@@ -68,6 +78,8 @@ def compiler() -> Finding:
     if found is None:
         fix = "On a GPU the torch runtime is slower without one: apt install gcc python3-dev"
         return Finding("C compiler", "warning", f"no {' or '.join(names)}", fix)
+    version = ask(found, "--version")[1].partition("\n")[0]
+    found = f"{found}: {version}"
     if not Path(sysconfig.get_path("include"), "Python.h").exists():
         fix = "The torch runtime's GPU kernels need it: apt install python3-dev"
         return Finding("C compiler", "warning", f"{found}, but no Python.h", fix)

@@ -31,12 +31,16 @@ def doctor(
 ) -> None:
     """Say what works on this machine, how to mend the rest, and which runtimes will run."""
     from sam3_triton.doctor.examine import examine, examine_for_docker, outlooks
+    from sam3_triton.doctor.system import describe
+    from sam3_triton.gpus import find_driver
 
-    findings = examine_for_docker() if docker else examine(checkpoint)
+    driver = find_driver()
+    findings = examine_for_docker(driver) if docker else examine(checkpoint, driver)
     runtimes = [] if docker else outlooks(findings)
     lacks = [finding.name for finding in findings if finding.status == "failed"]
     if as_json:
-        print(json.dumps({"format": 1, "findings": findings, "runtimes": runtimes}, default=asdict))
+        report = {"format": 1, "findings": findings, "runtimes": runtimes, **describe(driver)}
+        print(json.dumps(report, default=asdict))
     else:
         console = Console(highlight=False, markup=False)
         console.print(_table(findings), "")
