@@ -18,6 +18,7 @@ services:
       PRECISION: ${PRECISION:-}
       MAX_BATCH: ${MAX_BATCH:-}
       SERVE_FLAGS: ${SERVE_FLAGS:-}
+      SAM3_KERNELS: ${SAM3_KERNELS:-}
       SAM3_WORKSPACE_MB: ${SAM3_WORKSPACE_MB:-}
     ports:
       - ${BIND_ADDRESS:-127.0.0.1}:${HTTP_PORT:-8000}:8000

@@ -47,7 +47,7 @@ def test_by_default_every_port_is_on_loopback():
 
 
 def test_the_variables_reach_the_containers(tmp_path):
-    given = {"HF_TOKEN": "hf_x", "RESOLUTION": "672", "RUNTIME": "torch"}
+    given = {"HF_TOKEN": "hf_x", "RESOLUTION": "672", "RUNTIME": "torch", "SAM3_KERNELS": "off"}
     services = compose(
         **given, GRADIO_PORT="9000", BIND_ADDRESS="0.0.0.0", CHECKPOINT_DIR=str(tmp_path)
     )["services"]

@@ -3,6 +3,7 @@
 import json
 import os
 import platform
+import re
 import shutil
 import subprocess
 import sys
@@ -11,14 +12,20 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import numpy
 import pytest
+from support.drivers import fake_driver
 
 from sam3_triton import gpus
 from sam3_triton.cli.main import main
+from sam3_triton.convert.ladder import Attempt
+from sam3_triton.convert.setbacks import Setback
+from sam3_triton.deployment import ModelOptions
 from sam3_triton.doctor import examine, hub, libraries, machine
 from sam3_triton.doctor.findings import Finding
+from sam3_triton.errors import RuntimeFailed
 from sam3_triton.gpus import Driver, Gpu
 
 H100 = Gpu("NVIDIA H100", (9, 0), 80 * 10**9)
+DISPLAY = Gpu("GeForce GT 710", (3, 5), 2 * 10**9)
 SOUND = '{"ServerVersion": "28.2.2", "Runtimes": {"runc": {}, "nvidia": {}}, "DockerRootDir": "/"}'
 DRIVER = """
 #include <string.h>
@@ -54,6 +61,7 @@ def hub_server(monkeypatch, tmp_path):
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         monkeypatch.setenv("HF_ENDPOINT", f"http://127.0.0.1:{server.server_port}")
         monkeypatch.setenv("HF_HOME", str(tmp_path / "hub home"))
+        monkeypatch.setenv("SAM3_CACHE", str(tmp_path / "cache"))
         monkeypatch.setenv("PATH", str(tmp_path))
         yield server
         server.shutdown()
@@ -131,6 +139,18 @@ def test_the_json_describes_the_machine(preflight, monkeypatch):
     assert card.items() <= report["driver"]["gpus"][0].items()
     assert report["environment"]["CUDA_VISIBLE_DEVICES"] == "0"
     assert "UNRELATED" not in report["environment"]
+
+
+def test_the_cache_has_its_size_and_its_failures_reported(preflight, tmp_path):
+    assert machine.cache_size().detail == f"0.00 GB in {tmp_path / 'cache'}"
+    Setback(Attempt(ModelOptions("demo", "onnx", device="cpu"))).remember(RuntimeFailed("no op"))
+    (plan := tmp_path / "cache" / "plans" / "one" / "model.plan").parent.mkdir(parents=True)
+    plan.touch()
+    os.truncate(plan, 1_250_000_000)
+    assert re.match("1.25 GB in .*sam3 prune", machine.cache_size().detail)
+    cache = json.loads(preflight(flags=["--json"])[1])["cache"]
+    assert (cache["folder"], cache["bytes"]["plans"]) == (str(tmp_path / "cache"), 1_250_000_000)
+    assert [failure["message"] for failure in cache["failures"]] == ["no op"]
 
 
 @pytest.mark.parametrize(
@@ -225,7 +245,8 @@ def test_the_drivers_answers_are_read(tmp_path, monkeypatch):
         (Driver("550.1", (12, 4), (H100,)), ["warning", "ok"], "version 580"),
         (Driver("580.1", (13, 0), ()), ["ok", "failed"], "CUDA_VISIBLE_DEVICES is '7'"),
         (Driver("580.1", (13, 0), (Gpu("V100", (7, 0), 1),)), ["ok", "failed"], "compute 7.5"),
-        (Driver("580.1", (13, 0), (H100, Gpu("T4", (7, 5), 1))), ["ok", "warning"], "one type"),
+        (Driver("580.1", (13, 0), (H100, Gpu("T4", (7, 5), 2**34))), ["ok", "warning"], "one type"),
+        (Driver("550.1", (12, 4), (DISPLAY, H100)), ["warning", "warning"], "out: the GeForce"),
     ],
 )
 def test_drivers_and_gpus_that_will_not_do(monkeypatch, driver, statuses, fix):
@@ -233,6 +254,25 @@ def test_drivers_and_gpus_that_will_not_do(monkeypatch, driver, statuses, fix):
     found = list(machine.gpu(driver))
     assert [finding.status for finding in found] == statuses
     assert any(fix in finding.fix for finding in found)
+
+
+def test_libraries_are_tried_on_the_gpu_that_a_server_would_use(monkeypatch, tmp_path):
+    monkeypatch.setenv("PATH", os.defpath)
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    monkeypatch.setenv("LD_LIBRARY_PATH", fake_driver(tmp_path, DISPLAY, H100)["LD_LIBRARY_PATH"])
+    (tmp_path / "torch.py").write_text(
+        "import os; exit(f'on {os.getenv(\"CUDA_VISIBLE_DEVICES\")}')"
+    )
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    assert next(libraries.pytorch(has_gpu=True)).detail == "on 1"
+
+
+def test_a_compiler_that_cannot_compile_is_noticed(tmp_path):
+    assert "no C compiler" in machine.compiler().detail
+    for status, wanted in ((1, "warning"), (0, "ok")):
+        (tmp_path / "gcc").write_text(f"#!/bin/sh\nexit {status}\n")
+        (tmp_path / "gcc").chmod(0o755)
+        assert machine.compiler().status == wanted
 
 
 def test_a_library_that_crashes_is_a_finding(monkeypatch, tmp_path):

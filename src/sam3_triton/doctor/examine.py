@@ -8,7 +8,7 @@ from functools import partial
 
 from sam3_triton.doctor import docker, hub, libraries, machine
 from sam3_triton.doctor.findings import Finding
-from sam3_triton.gpus import Driver
+from sam3_triton.gpus import Driver, unfit
 
 Check = Callable[[], Finding | Iterable[Finding]]
 _FOR_DOCKER = ("GPU", "Docker", "Driver", "Docker Compose", "Docker's NVIDIA runtime")
@@ -25,7 +25,7 @@ class Outlook:
 
 
 def examine(checkpoint: str, driver: Driver | None) -> list[Finding]:
-    has_gpu = bool(driver and driver.gpus)
+    has_gpu = bool(driver and len(driver.gpus) > len(unfit(driver.gpus)))
     return _run(
         partial(machine.gpu, driver),
         machine.nvcc,
@@ -40,6 +40,7 @@ def examine(checkpoint: str, driver: Driver | None) -> list[Finding]:
         docker.docker,
         machine.shared_memory,
         machine.cache_disk,
+        machine.cache_size,
         partial(hub.weights, checkpoint),
     )
 

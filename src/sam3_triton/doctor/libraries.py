@@ -10,6 +10,8 @@ from sam3_triton.errors import SetupError
 from sam3_triton.server.installation import Installation
 from sam3_triton.stored.toolkit import IMAGE_TRTEXEC
 
+# So that a library is tried on the GPU that a server would use.
+_CLAIM = "from sam3_triton.gpus import claim_gpus; claim_gpus()\n"
 # An operation too: a build with no kernels for this GPU still calls it available.
 _TORCH = """
 import torch
@@ -48,7 +50,7 @@ def pytorch(has_gpu: bool) -> Iterator[Finding]:
         yield lacking
         return
     try:
-        about = ask_python(_TORCH)
+        about = ask_python(_CLAIM + _TORCH)
     except RuntimeError as error:
         yield Finding("PyTorch", "failed", str(error), f"Install it afresh. {install('torch')}")
         return
@@ -65,7 +67,7 @@ def transformers() -> Finding:
     worked, text = ask(reference_python(), "-P", "-c", _TRANSFORMERS, timeout=180)
     if worked:
         return Finding("Reference", "ok", f"transformers {text.splitlines()[-1]}")
-    fix = f"Without it, half precision is served unverified. {install('build')}"
+    fix = f"Without it, builds are compared with our own modules only. {install('build')}"
     return Finding("Reference", "warning", text, f"{fix}, or set SAM3_REFERENCE_PYTHON.")
 
 
@@ -95,7 +97,7 @@ def onnx_runtime(has_gpu: bool) -> Iterator[Finding]:
 
 def _onnx_on_gpu() -> Finding:
     try:
-        obstacle = ask_python(_ONNX_ON_GPU)
+        obstacle = ask_python(_CLAIM + _ONNX_ON_GPU)
     except RuntimeError as error:
         obstacle = str(error)
     if obstacle:
@@ -123,7 +125,7 @@ def tensorrt() -> Iterator[Finding]:
     else:
         yield Finding("TensorRT bindings", "ok", f"{module} {version}")
     try:
-        ask_python(_BUILDER.format(module))
+        ask_python(_CLAIM + _BUILDER.format(module))
     except RuntimeError as error:
         fix = "It needs a GPU that this TensorRT supports, and a driver as new as its CUDA."
         yield Finding("TensorRT builder", "failed", f"does not start: {error}", fix)

@@ -1,20 +1,19 @@
-"""The GPU, its driver, compilers, shared memory and disk."""
+"""The GPU, its driver, compilers, shared memory, disk and the cache."""
 
 import os
 import re
 import shutil
-import sysconfig
 from collections.abc import Iterator
 from pathlib import Path
 
-from sam3_triton.cache import cache_dir
+from sam3_triton.cache import cache_dir, usage
+from sam3_triton.compiler import compiler_fault
 from sam3_triton.doctor.findings import Finding, ask
-from sam3_triton.gpus import Driver
+from sam3_triton.gpus import OLDEST, Driver, Gpu, unfit
 
 GB = 10**9
 SHARED_MEMORY = Path("/dev/shm")
 CACHE_GB = 15  # weights, ONNX files and plans, at full size
-_OLDEST_GPU = (7, 5)  # that CUDA 13 supports
 _NEW_DRIVER = "Install NVIDIA's driver, version 580 or later"
 # The image brings CUDA 13 to older drivers ("forward compatibility"), but not to these cards.
 _CONSUMER_CARDS = re.compile("GeForce|TITAN")
@@ -27,7 +26,9 @@ def gpu(driver: Driver | None) -> Iterator[Finding]:
         yield Finding("Driver", "failed", "libcuda.so.1 was not found", fix)
         yield Finding("GPU", "failed", "none can be seen without a driver", "Mend the driver.")
         return
-    yield _driver(driver)
+    left_out = unfit(driver.gpus)
+    used = [card for index, card in enumerate(driver.gpus) if index not in left_out]
+    yield _driver(driver, used)
     if not driver.gpus:
         hidden = os.environ.get("CUDA_VISIBLE_DEVICES")
         fix = "See whether nvidia-smi lists it. After a driver update, restart the machine."
@@ -39,23 +40,25 @@ def gpu(driver: Driver | None) -> Iterator[Finding]:
         f"{card.name}, {card.memory / GB:.0f} GB, compute {card.capability[0]}.{card.capability[1]}"
         for card in driver.gpus
     )
-    if any(card.capability < _OLDEST_GPU for card in driver.gpus):
-        fix = "CUDA 13 needs compute 7.5 (Turing) or later. CUDA_VISIBLE_DEVICES hides older GPUs."
-        usable = any(card.capability >= _OLDEST_GPU for card in driver.gpus)
-        yield Finding("GPU", "warning" if usable else "failed", cards, fix)
-    elif len({card.name for card in driver.gpus}) > 1:
+    if not used:
+        fix = "CUDA 13 needs compute {}.{} (Turing) or later.".format(*OLDEST)
+        yield Finding("GPU", "failed", cards, fix)
+    elif left_out:
+        fix = f"The others are used, and these are left out: {'; '.join(left_out.values())}."
+        yield Finding("GPU", "warning", cards, fix)
+    elif len({card.name for card in used}) > 1:
         fix = "A plan fits one type of GPU: keep to one type with CUDA_VISIBLE_DEVICES."
         yield Finding("GPU", "warning", cards, fix)
     else:
         yield Finding("GPU", "ok", cards)
 
 
-def _driver(driver: Driver) -> Finding:
+def _driver(driver: Driver, used: list[Gpu]) -> Finding:
     about = f"{driver.version or 'installed'}, runs CUDA up to {driver.cuda[0]}.{driver.cuda[1]}"
     if driver.cuda[0] >= 13:
         return Finding("Driver", "ok", about)
     about += ", and the packages are for CUDA 13"
-    consumer = any(_CONSUMER_CARDS.search(card.name) for card in driver.gpus)
+    consumer = any(_CONSUMER_CARDS.search(card.name) for card in used)
     under_wsl = not driver.version  # where the driver is Windows' own
     if consumer or under_wsl or driver.cuda < _OLDEST_BRIDGED_CUDA:
         return Finding("Driver", "failed", about, f"{_NEW_DRIVER}.")
@@ -73,17 +76,11 @@ def nvcc() -> Finding:
 
 
 def compiler() -> Finding:
-    names = [os.environ["CC"]] if os.environ.get("CC") else ["gcc", "clang"]
-    found = next(filter(None, map(shutil.which, names)), None)
-    if found is None:
-        fix = "On a GPU the torch runtime is slower without one: apt install gcc python3-dev"
-        return Finding("C compiler", "warning", f"no {' or '.join(names)}", fix)
-    version = ask(found, "--version")[1].partition("\n")[0]
-    found = f"{found}: {version}"
-    if not Path(sysconfig.get_path("include"), "Python.h").exists():
-        fix = "The torch runtime's GPU kernels need it: apt install python3-dev"
-        return Finding("C compiler", "warning", f"{found}, but no Python.h", fix)
-    return Finding("C compiler", "ok", found)
+    if fault := compiler_fault():
+        fix = "On a GPU the torch runtime is slower without it: apt install gcc python3-dev"
+        return Finding("C compiler", "warning", fault, fix)
+    program = os.environ.get("CC") or shutil.which("gcc") or "clang"
+    return Finding("C compiler", "ok", ask(program, "--version")[1].partition("\n")[0])
 
 
 def shared_memory() -> Finding:
@@ -102,6 +99,16 @@ def cache_disk() -> Finding:
     if not existing.is_dir() or not os.access(existing, os.W_OK):
         return Finding("Disk", "failed", f"cannot write to {folder}", fix)
     return room("Disk", folder, CACHE_GB, "Free some space, or set SAM3_CACHE and HF_HOME.")
+
+
+def cache_size() -> Finding:
+    sizes = cache_usage()
+    detail = f"{sum(sizes.values()) / GB:.2f} GB in {cache_dir()}"
+    return Finding("Cache", "ok", detail + "; `sam3 prune` removes unused builds" * bool(sizes))
+
+
+def cache_usage() -> dict[str, int]:
+    return usage() if os.access(cache_dir(), os.R_OK | os.X_OK) else {}
 
 
 def room(name: str, folder: Path, wanted_gb: int, fix: str) -> Finding:

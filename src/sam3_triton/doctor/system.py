@@ -1,5 +1,6 @@
 """The facts that a bug report needs beside the findings. None of them is a secret."""
 
+import json
 import os
 import platform
 import re
@@ -11,13 +12,15 @@ from typing import Any
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
+from sam3_triton.cache import cache_dir
+from sam3_triton.doctor.machine import cache_usage
 from sam3_triton.gpus import Driver
 
 _PROJECT = "sam3-triton"
 _GPU_PACKAGES = ("nvidia-", "cuda-", "tensorrt", "triton", "onnx")
 # Values are shown by name only, so that a variable which nobody foresaw cannot leak.
 _SHOWN = re.compile(
-    r"SAM3_(CACHE|FONTS|TRITONSERVER|SERVER_PYTHON|REFERENCE_PYTHON|WORKSPACE_MB)"
+    r"SAM3_(CACHE|FONTS|KERNELS|TRITONSERVER|SERVER_PYTHON|REFERENCE_PYTHON|WORKSPACE_MB)"
     r"|HF_(HOME|HUB_CACHE|HUB_OFFLINE)|CHECKPOINT(_DIR)?|RUNTIME|RESOLUTION|PRECISION|MAX_BATCH"
     r"|(CUDA|NVIDIA)_VISIBLE_DEVICES|CUDA_(DEVICE_ORDER|HOME|MODULE_LOADING|LAUNCH_BLOCKING)"
     r"|NVIDIA_(DRIVER_CAPABILITIES|TF32_OVERRIDE)|TORCH_ALLOW_TF32_CUBLAS_OVERRIDE"
@@ -34,6 +37,7 @@ def describe(driver: Driver | None) -> dict[str, Any]:
         "python": {"version": platform.python_version(), "executable": sys.executable},
         "packages": _packages(),
         "driver": driver,
+        "cache": _cache(),
         "environment": {
             name: value if _SHOWN.fullmatch(name) or not value else "(set)"
             for name, value in sorted(os.environ.items())
@@ -49,6 +53,15 @@ def _platform() -> dict[str, Any]:
         with suppress(OSError):
             about["distribution"] = platform.freedesktop_os_release()["PRETTY_NAME"]
     return about
+
+
+def _cache() -> dict[str, Any]:
+    sizes = cache_usage()
+    failures = []
+    for path in sorted(cache_dir("failures").glob("*.json")) if sizes.get("failures") else ():
+        with suppress(OSError, ValueError):
+            failures.append(json.loads(path.read_bytes()))
+    return {"folder": str(cache_dir()), "bytes": sizes, "failures": failures}
 
 
 def _packages() -> dict[str, str]:
