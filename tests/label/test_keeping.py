@@ -7,6 +7,7 @@ from PIL import Image, PngImagePlugin
 from support.labels import coco_ids, contents, read, same_pixels, yolo_splits
 
 from sam3_triton import InvalidInput
+from sam3_triton.workflows.evaluate import evaluate_file
 
 CORRECTED = "0 0.5 0.5 0.1 0.1\n"
 
@@ -39,6 +40,36 @@ def test_an_emptied_inbox_adds_to_the_set(run, inbox, out, picture, names):
     assert (out / "review.html").read_text().count("<img") == 12
     summary = run(prune=True)
     assert (summary.images, summary.pruned, set(yolo_splits(out))) == (2, 10, set(names))
+
+
+@pytest.mark.parametrize("stay", [0, 1])
+def test_a_refill_under_all_the_old_names_adds_to_the_set(run, inbox, out, picture, stay):
+    run()
+    before, held = dataset(out), yolo_splits(out)
+    for number, path in enumerate(sorted(inbox.iterdir())[stay:], 10):
+        picture(number).save(path)
+    assert run().images == 20 - stay
+    assert before.items() <= dataset(out).items()
+    assert all(split == held[stem.split("-")[0]] for stem, split in yolo_splits(out).items())
+
+
+def test_two_runs_on_one_inbox_are_paired_by_picture(run, inbox, out, picture, tmp_path):
+    reused = min(inbox.iterdir())
+    (inbox / "day").mkdir()
+    picture(10).save(inbox / "day" / "scan.tif")
+    run()
+    reused.unlink()
+    run()
+    picture(11).save(reused)
+    run(format="coco")
+    coco = shutil.copytree(out, tmp_path / "coco")
+    run()
+    (out / "labels" / yolo_splits(out)[reused.stem] / f"{reused.stem}.txt").write_text("")
+    result = evaluate_file(out, coco / "annotations.json")
+    assert result.overall.box_ap == pytest.approx(1)
+    (unpaired,) = (text for text in result.warnings if text.startswith("Images"))
+    assert unpaired.startswith("Images with no predictions") and unpaired.count("images/") == 1
+    assert f"/{reused.name}'" in unpaired
 
 
 def test_an_empty_folder_deletes_nothing(run, inbox, out):

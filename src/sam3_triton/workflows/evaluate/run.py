@@ -13,6 +13,7 @@ from sam3_triton.workflows.classes import Classes, ClassesLike
 from sam3_triton.workflows.evaluate import paths
 from sam3_triton.workflows.evaluate.coco_file import read_coco
 from sam3_triton.workflows.evaluate.dataset import Annotation, Dataset, Key, Picture, Size, some
+from sam3_triton.workflows.evaluate.origins import Origins, origins, same_pictures
 from sam3_triton.workflows.evaluate.scores import PER_IMAGE, Evaluation, score
 from sam3_triton.workflows.evaluate.truth import Crowds, measure, open_truth, true_objects
 from sam3_triton.workflows.label.labeller import (
@@ -40,7 +41,8 @@ def evaluate_file(
     wanted = open_truth(Path(truth), split)
     skipped = measure(wanted.images.values())
     guessed = read_coco(Path(predictions), wanted)
-    pairs = _pair_images(wanted, guessed)
+    made_from = origins(Path(truth), wanted), origins(Path(predictions), guessed)
+    pairs = _pair_images(wanted, guessed, *made_from)
     objects, predicted = true_objects(wanted, truth, crowds), list(guessed.objects)
     known = _spellings(wanted.labels.values())
     found = [
@@ -209,31 +211,47 @@ def _objects(image: Key, found: Detections, labels: Sequence[str]) -> list[Annot
     ]
 
 
-def _pair_images(truth: Dataset, guessed: Dataset) -> dict[Key, Key]:
+def _pair_images(
+    truth: Dataset, guessed: Dataset, ours: Origins, theirs: Origins
+) -> dict[Key, Key]:
     """The truth's id for each predicted image's. Each learns its size from the other."""
     if guessed.images is truth.images:
         return {key: key for key in truth.images}
+    pairs = same_pictures(ours, theirs)
+    taken = set(pairs.values())
+    by_name = _pair_names(
+        replace(truth, images={k: v for k, v in truth.images.items() if k not in taken}),
+        replace(guessed, images={k: v for k, v in guessed.images.items() if k not in pairs}),
+    )
+    # Where the runs share pictures, two others under one name are different: names get reused.
+    pairs |= {a: b for a, b in by_name.items() if not (taken and a in theirs and b in ours)}
+    if not pairs:
+        names = [some(image.name for image in file.images.values()) for file in (truth, guessed)]
+        raise InvalidInput(
+            f"the files share no image: the truth has {names[0]}, "
+            f"and the predictions have {names[1]}"
+        )
+    for other, key in pairs.items():
+        image, partner = truth.images[key], guessed.images[other]
+        if fault := _misfit(image.size, partner.size):
+            raise InvalidInput(f"{image.name}: {fault}")
+        image.size = partner.size = image.size or partner.size
+    return pairs
+
+
+def _pair_names(truth: Dataset, guessed: Dataset) -> dict[Key, Key]:
     names = [Counter(image.name for image in file.images.values()) for file in (truth, guessed)]
     pairing = paths.pair(*names)
     doubled = (a for a, b in pairing.pairs.items() if names[0][a] + names[1][b] > 2)
     for name in (*doubled, *pairing.rivals):
         raise InvalidInput(f"several images could be {name}; give both files the same paths")
-    if not pairing.pairs:
-        raise InvalidInput(
-            f"the files share no image: the truth has {some(names[0])}, "
-            f"and the predictions have {some(names[1])}"
-        )
     truth.warnings.extend(pairing.warnings())
     keys = {image.name: key for key, image in guessed.images.items()}
-    pairs = {}
-    for key, image in truth.images.items():
-        if image.name in pairing.pairs:
-            pairs[other := keys[pairing.pairs[image.name]]] = key
-            partner = guessed.images[other]
-            if fault := _misfit(image.size, partner.size):
-                raise InvalidInput(f"{image.name}: {fault}")
-            image.size = partner.size = image.size or partner.size
-    return pairs
+    return {
+        keys[pairing.pairs[image.name]]: key
+        for key, image in truth.images.items()
+        if image.name in pairing.pairs
+    }
 
 
 def _misfit(true: Size | None, seen: Size | None) -> str | None:

@@ -102,7 +102,9 @@ class Inventory:
         usable = [entry for entry in self.entries if entry.stamp or self.copy_of(entry)]
         with database.transaction():
             splits.follow_moves(splits.twins(self.entries), self.store.written)
-            share = splits.assign(splits.twins(usable), share, database.fact("share"))
+            groups = splits.twins(usable)
+            splits.follow_namesakes(groups)
+            share = splits.assign(groups, share, database.fact("share"))
             database.set_fact("share", share)
             self._save()
 

@@ -23,12 +23,14 @@ def match(entries: Sequence[Entry], sources: Sequence[Source]) -> dict[Source, E
     free = sorted(entries, key=lambda entry: not entry.stamp)  # those last seen come first
     for key in _SAME_PICTURE:
         free = _pair(free, sources, key, pairs)
-    # A new picture under a known name is an edit. Not so if the name has stood empty, or the whole
-    # folder was emptied and filled again: cameras and frame grabbers use their names over.
+    # A new picture under a known name is an edit. Not so if the name has stood empty, or most of
+    # the folder was emptied and filled again: cameras and frame grabbers use their names over.
     free = [entry for entry in free if entry.stamp]
-    names = {source.name for source in sources}
-    if pairs or all(entry.name in names for entry in free):
-        _pair(free, sources, lambda image: (image.name, image.page), pairs)
+    edited = dict(pairs)
+    _pair(free, sources, lambda image: (image.name, image.page), edited)
+    changed = {source.name for source in edited if source not in pairs}
+    if len(changed) <= len({source.name for source in pairs}) or len({e.name for e in free}) == 1:
+        return edited
     return pairs
 
 

@@ -32,6 +32,16 @@ def follow_moves(groups: Sequence[Group], written: Written) -> None:
                 entry.split, entry.pinned = split, True
 
 
+def follow_namesakes(groups: Sequence[Group]) -> None:
+    """A new picture under a used name may be the old one retouched, so it joins that one."""
+    entries = sorted((entry for group in groups for entry in group), key=lambda entry: entry.id)
+    held = {(entry.name, entry.page): entry.split for entry in entries if entry.split}
+    for group in groups:
+        if not any(entry.split for entry in group):
+            for entry in group:
+                entry.split = held.get((entry.name, entry.page))
+
+
 def assign(groups: Sequence[Group], asked: float | None, stored: float | None) -> float:
     """Give every image a split, and return the share that is held out from now on.
 
