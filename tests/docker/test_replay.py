@@ -25,8 +25,8 @@ PYTHON = os.environ.get("SAM3_REPLAY_PYTHON")
 # Arguments: Python's prefix, and the wheel's tritonserver folder. The mounts end with the script.
 BASE_IMAGE = """
 mkdir root && cd root
-mkdir -p dev proc sys opt root run "./$1"
 mkdir -m 1777 tmp
+mkdir -p dev proc sys opt root run "./$1"
 for folder in usr etc var; do
   mkdir -p $folder ../upper/$folder ../work/$folder
   mount -t overlay -o lowerdir=/$folder,upperdir=../upper/$folder,workdir=../work/$folder - $folder
