@@ -32,7 +32,7 @@ def main() -> None:
 
     from transformers import Sam3Model  # noqa: F401  Loads torch too.
 
-    from sam3_triton.server.installation import Installation
+    from sam3_triton.server.shared.installation import Installation
 
     print(f"The pins hold, and {Installation.find().executable} can use this Python.")
 

@@ -12,8 +12,9 @@ import numpy as np
 from PIL import Image
 from pycocotools import mask as coco_mask
 
-from sam3_triton import Detections, images, local, rle
-from sam3_triton.spans import Spans
+from sam3_triton import Detections, images, local
+from sam3_triton.masks import rle
+from sam3_triton.masks.spans import Spans
 from sam3_triton.workflows.tiles import segment_tiled, tile_rects
 
 SCENES = Path(__file__).parents[1] / "tests" / "scenes"

@@ -7,7 +7,7 @@ import argparse
 import sys
 from pathlib import Path
 
-from sam3_triton.convert.pbtxt import onnx_config, to_text
+from sam3_triton.artifacts.configs import onnx_config, to_text
 from sam3_triton.errors import Sam3Error
 from sam3_triton.outputs import check_output, write_text
 

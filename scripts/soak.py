@@ -25,9 +25,11 @@ import numpy as np
 import psutil
 from PIL import Image
 
-from sam3_triton import Box, Client, InvalidInput, Prompt, Sam3Error, keys, rle
+from sam3_triton import Box, Client, InvalidInput, Prompt, Sam3Error
 from sam3_triton.bench.machine import gpu_memory_used
 from sam3_triton.deployment import ModelOptions
+from sam3_triton.host import keys
+from sam3_triton.masks import rle
 from sam3_triton.prompts import parse_prompts
 from sam3_triton.server.launch import RunningServer, temporary_server
 

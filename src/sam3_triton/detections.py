@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from sam3_triton import doubles, rle
 from sam3_triton.errors import InvalidInput, SetupError
 from sam3_triton.exemplars import Exemplar
+from sam3_triton.masks import doubles, rle
 
 if TYPE_CHECKING:
     import supervision

@@ -4,7 +4,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from sam3_triton.deployment import DEFAULT_CHECKPOINT, Deployment, ModelOptions
-from sam3_triton.failures import failing
+from sam3_triton.host.failures import failing
 from sam3_triton.limits import Limits
 
 if TYPE_CHECKING:
@@ -15,7 +15,7 @@ def load(
     checkpoint: str | ModelOptions = DEFAULT_CHECKPOINT, limits: Limits = Limits(), **options: Any
 ) -> "Pipeline":
     """A `Pipeline`, which has `Client`'s methods. `options` are those of `ModelOptions`."""
-    from sam3_triton.convert.prepare import provision
+    from sam3_triton.provision.prepare import provision
 
     if not isinstance(checkpoint, ModelOptions):
         checkpoint = ModelOptions(str(checkpoint), **options)

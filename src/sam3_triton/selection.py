@@ -7,8 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from sam3_triton.detections import Detections, box_iou
+from sam3_triton.masks.spans import Spans
 from sam3_triton.prompts import Prompt
-from sam3_triton.spans import Spans
 
 Floats = NDArray[np.float32]
 _SAME_BOX_IOU = 0.9  # high, since a double does less harm than a lost object

@@ -14,8 +14,9 @@ from PIL import Image
 from support.browser import Visitor, chromium, needs_chromium, running_app, wait_until
 from support.scenes import CASES, SCENE, assert_matches
 
-from sam3_triton import Box, Client, Detections, Prompt, draw, rle
+from sam3_triton import Box, Client, Detections, Prompt, draw
 from sam3_triton.limits import Limits
+from sam3_triton.masks import rle
 from sam3_triton.prompts import parse_boxes
 
 expect = pytest.importorskip("playwright.sync_api").expect

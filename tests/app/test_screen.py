@@ -13,8 +13,9 @@ from matplotlib.path import Path as Outline
 from PIL import Image
 from support.scenes import SCENE
 
-from sam3_triton import Box, Prompt, rle
+from sam3_triton import Box, Prompt
 from sam3_triton.limits import Limits
+from sam3_triton.masks import rle
 from sam3_triton.prompts import format_phrases
 
 pytest.importorskip("gradio")

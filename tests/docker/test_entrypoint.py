@@ -10,7 +10,7 @@ from support.dockerfile import DALI, read_dockerfile
 from support.scenes import ROOT, SCENE
 
 from sam3_triton import Client
-from sam3_triton.server.ports import free_ports
+from sam3_triton.host.ports import free_ports
 
 ENTRYPOINT = ROOT / "docker" / "entrypoint.sh"
 SERVE = ["sam3", "serve", "--host=0.0.0.0"]

@@ -6,7 +6,7 @@ from importlib.util import find_spec
 import pytest
 
 from sam3_triton.errors import SetupError
-from sam3_triton.server.installation import Installation
+from sam3_triton.server.shared.installation import Installation
 
 
 @pytest.fixture

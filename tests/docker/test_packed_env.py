@@ -10,10 +10,10 @@ import pytest
 from support.scenes import CASES, ROOT, ask, assert_matches
 
 from sam3_triton import Client
+from sam3_triton.host.ports import free_ports
 from sam3_triton.server import repository
-from sam3_triton.server.installation import Installation
-from sam3_triton.server.options import ServeOptions
-from sam3_triton.server.ports import free_ports
+from sam3_triton.server.shared.installation import Installation
+from sam3_triton.server.shared.options import ServeOptions
 
 SCRIPT = ROOT / "scripts" / "pack_conda_env.sh"
 PACKED = os.environ.get("SAM3_PACKED_ENV")

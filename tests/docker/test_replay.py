@@ -18,8 +18,8 @@ from support.dockerfile import DALI, State, read_dockerfile
 from support.scenes import CASES, FP16, ROOT, ask, assert_matches
 
 from sam3_triton import Client
-from sam3_triton.server.installation import Installation
-from sam3_triton.server.ports import free_ports
+from sam3_triton.host.ports import free_ports
+from sam3_triton.server.shared.installation import Installation
 
 PYTHON = os.environ.get("SAM3_REPLAY_PYTHON")
 # Arguments: Python's prefix, and the wheel's tritonserver folder. The mounts end with the script.

@@ -14,15 +14,15 @@ import numpy
 import pytest
 from support.drivers import fake_driver
 
-from sam3_triton import gpus
 from sam3_triton.cli.main import main
-from sam3_triton.convert.ladder import Attempt
-from sam3_triton.convert.setbacks import Setback
 from sam3_triton.deployment import ModelOptions
 from sam3_triton.doctor import examine, hub, libraries, machine
 from sam3_triton.doctor.findings import Finding
 from sam3_triton.errors import RuntimeFailed
-from sam3_triton.gpus import Driver, Gpu
+from sam3_triton.host import gpus
+from sam3_triton.host.gpus import Driver, Gpu
+from sam3_triton.provision.ladder import Attempt
+from sam3_triton.provision.setbacks import Setback
 
 H100 = Gpu("NVIDIA H100", (9, 0), 80 * 10**9)
 DISPLAY = Gpu("GeForce GT 710", (3, 5), 2 * 10**9)

@@ -5,8 +5,10 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from sam3_triton import Detections, InvalidInput, draw, lettering, rle
-from sam3_triton.spans import Spans
+from sam3_triton import Detections, InvalidInput, draw
+from sam3_triton.draw import lettering
+from sam3_triton.masks import rle
+from sam3_triton.masks.spans import Spans
 
 GREY = (90, 90, 90)
 

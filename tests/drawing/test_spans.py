@@ -3,8 +3,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
-from sam3_triton import rle
-from sam3_triton.spans import Spans
+from sam3_triton.masks import rle
+from sam3_triton.masks.spans import Spans
 
 masks = arrays(bool, (5, 6))
 

@@ -23,14 +23,15 @@ from support.exports import (
 from support.scenes import ROOT
 from tritonclient.grpc.model_config_pb2 import ModelConfig
 
+from sam3_triton.artifacts.configs import stage_config
+from sam3_triton.artifacts.toolkit import Toolkit
 from sam3_triton.contract import DECODER, STAGES, TEXT, VISION
-from sam3_triton.convert import artifacts, delivery, folders, plans, whole_model
-from sam3_triton.convert.parity import gate
-from sam3_triton.convert.parity.report import Check, Report
-from sam3_triton.convert.pbtxt import stage_config
 from sam3_triton.deployment import ModelOptions
 from sam3_triton.errors import CheckpointError, InvalidInput, SetupError
-from sam3_triton.stored.toolkit import Toolkit
+from sam3_triton.export import folders, plans
+from sam3_triton.provision import delivery, materials, whole_model
+from sam3_triton.verify import gate
+from sam3_triton.verify.report import Check, Report
 
 pytest.importorskip("tensorrt_rtx_bindings")
 
@@ -59,7 +60,7 @@ def text_only(own_export):
 @pytest.fixture
 def pretend_gpu(monkeypatch):
     """Enough to get as far as the plans that would run."""
-    for module in (artifacts, delivery, whole_model):
+    for module in (materials, delivery, whole_model):
         monkeypatch.setattr(module, "cuda_obstacle", lambda: "")
 
 
@@ -96,7 +97,7 @@ def test_published_files_build_but_for_the_plugin_that_rtx_lacks(sam3, tmp_path)
     onnx.save(model, source / "geometry-encoder.onnx")
 
     sam3("build", "--onnx", source, "--output-dir", output, "--no-gate")
-    deployment = artifacts.to_deployment(folders.open_plans(output), "tensorrt", "cuda", 4)
+    deployment = materials.to_deployment(folders.open_plans(output), "tensorrt", "cuda", 4)
     assert deployment.published and deployment.precision == "fp16"
     for stage in STAGES:
         assert_config_fits(stage_config(deployment, stage), source / f"{stage}.onnx", exact=False)
@@ -173,25 +174,25 @@ def test_tensorrt_gets_mask_ranks_as_a_real_input():
 
 
 def test_a_build_folder_stands_in_for_the_checkpoint(own_build, pretend_gpu):
-    deployment = artifacts.materialise(ModelOptions(str(own_build), max_batch=8))
+    deployment = materials.materialise(ModelOptions(str(own_build), max_batch=8))
     files = {stage: str(own_build / stage / "1/model.plan") for stage in STAGES}
     assert deployment == replace(built(), files=files, tokenizer=str(own_build / "tokenizer.json"))
     assert deployment.max_batch == 4
     with pytest.raises(InvalidInput, match=r"needs ONNX files.*use --runtime tensorrt"):
-        artifacts.materialise(ModelOptions(str(own_build), "onnx"))
+        materials.materialise(ModelOptions(str(own_build), "onnx"))
 
 
 def test_a_foreign_plan_is_never_served(own_build, pretend_gpu):
     manifest = manifest_of(own_build)
     manifest["graphs"][VISION]["recipe"]["gpu"] = "NVIDIA T4"
     (own_build / "sam3-build.json").write_text(json.dumps(manifest))
-    rebuilt = artifacts.materialise(ModelOptions(str(own_build)))
-    assert rebuilt.files == artifacts.materialise(ModelOptions("demo", "tensorrt")).files
+    rebuilt = materials.materialise(ModelOptions(str(own_build)))
+    assert rebuilt.files == materials.materialise(ModelOptions("demo", "tensorrt")).files
 
     manifest["graphs"][VISION]["source"] = str(own_build / "gone")
     (own_build / "sam3-build.json").write_text(json.dumps(manifest))
     with pytest.raises(CheckpointError, match=r"the GPU changed from NVIDIA T4.*run `sam3 build`"):
-        artifacts.materialise(ModelOptions(str(own_build)))
+        materials.materialise(ModelOptions(str(own_build)))
 
 
 def test_the_folder_gets_what_the_gate_settles_on(sam3, tmp_path, pretend_gpu, monkeypatch):

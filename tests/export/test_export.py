@@ -16,12 +16,12 @@ from support.exports import exported
 from support.scenes import ROOT, SCENE
 
 from sam3_triton.contract import DECODER, STAGES, TEXT, VISION, stage_specs
-from sam3_triton.convert.artifacts import materialise
 from sam3_triton.deployment import ModelOptions
 from sam3_triton.errors import CheckpointError
+from sam3_triton.masks.rle import iou
 from sam3_triton.pipeline.mask_rle import encode_masks
 from sam3_triton.pipeline.preprocess import to_model_input
-from sam3_triton.rle import iou
+from sam3_triton.provision.materials import materialise
 
 DEMO = ("--checkpoint", "demo", "--device", "cpu")
 
@@ -175,7 +175,7 @@ def test_the_whole_model_answers_as_the_pipeline_does_and_builds(sam3, pipeline,
 def test_weights_past_protobufs_limit_go_beside_the_graph(own_export, monkeypatch):
     import onnx_ir
 
-    from sam3_triton.convert import tracing
+    from sam3_triton.export import tracing
 
     monkeypatch.setattr(tracing, "LARGEST_FILE", 1000)
     path = own_export / f"{VISION}.onnx"

@@ -12,13 +12,15 @@ import pytest
 from support.exports import export_folder, exported
 
 from sam3_triton.contract import DECODER, STAGES, TEXT
-from sam3_triton.convert import artifacts, exports, gpu
-from sam3_triton.convert.artifacts import materialise
-from sam3_triton.convert.child import run_in_child
 from sam3_triton.deployment import ModelOptions
 from sam3_triton.errors import CheckpointError, InvalidInput, SetupError
-from sam3_triton.gpus import Driver, Gpu
+from sam3_triton.export import onnx_files
+from sam3_triton.host import gpus
+from sam3_triton.host.child import run_in_child
+from sam3_triton.host.gpus import Driver, Gpu
 from sam3_triton.network.checkpoint import Checkpoint
+from sam3_triton.provision import materials
+from sam3_triton.provision.materials import materialise
 
 
 def opened(folder, **options):
@@ -28,7 +30,7 @@ def opened(folder, **options):
 def test_the_caller_imports_no_torch():
     code = """
 import sys
-from sam3_triton.convert.artifacts import ModelOptions, materialise
+from sam3_triton.provision.materials import ModelOptions, materialise
 for options in ModelOptions("demo"), ModelOptions(sys.argv[1], device="cpu"):
     materialise(options)
 assert not {"torch", "onnx"} & set(sys.modules)
@@ -38,7 +40,7 @@ assert not {"torch", "onnx"} & set(sys.modules)
 
 def test_a_safer_stage_leaves_the_others_alone(monkeypatch):
     half, full = exported("fp16"), exported("fp32")
-    monkeypatch.setattr(exports, "run_in_child", lambda *_: pytest.fail("exported again"))
+    monkeypatch.setattr(onnx_files, "run_in_child", lambda *_: pytest.fail("exported again"))
     mixed = materialise(ModelOptions("demo", "onnx", None, "fp16", "cpu"), {DECODER: "fp32"})
     assert mixed.files == half.files | {DECODER: full.files[DECODER]}
     assert mixed.precision == "fp16 (decoder fp32)" and mixed.weights
@@ -46,8 +48,8 @@ def test_a_safer_stage_leaves_the_others_alone(monkeypatch):
 
 def test_an_upgrade_of_the_exporter_makes_the_cache_stale(monkeypatch):
     exported()
-    monkeypatch.setattr(exports, "revision", lambda: "next")
-    graph = exports.cached_exports(Checkpoint.open("demo"), {TEXT: "fp32"}).graphs[TEXT]
+    monkeypatch.setattr(onnx_files, "revision", lambda: "next")
+    graph = onnx_files.cached_exports(Checkpoint.open("demo"), {TEXT: "fp32"}).graphs[TEXT]
     assert graph.faults() == ["the ONNX graph has changed"]
 
 
@@ -132,7 +134,7 @@ def test_the_device_follows_the_driver(monkeypatch):
 
     def with_driver(cuda):
         driver = cuda and Driver("", cuda, (Gpu("NVIDIA L4", (8, 9), 1 << 34),))
-        monkeypatch.setattr(gpu, "claim_gpus", lambda: driver)
+        monkeypatch.setattr(gpus, "claim_gpus", lambda: driver)
 
     with_driver(None)
     assert opened("demo", device="auto").precision == "fp32"
@@ -148,7 +150,7 @@ def test_the_device_follows_the_driver(monkeypatch):
     with_driver((99, 0))
     assert opened("demo", device="auto", precision="fp8").precision == "fp16 (backbone fp8)"
     monkeypatch.setattr("onnxruntime.get_available_providers", lambda: ["CPUExecutionProvider"])
-    assert artifacts.choose_device(ModelOptions(), "onnx") == "cpu"
+    assert materials.choose_device(ModelOptions(), "onnx") == "cpu"
 
 
 def test_a_child_hands_back_its_errors(tmp_path):
@@ -164,7 +166,7 @@ def test_a_child_ends_with_its_caller():
     import psutil
 
     job = "import os, time; print(os.getpid(), flush=True); time.sleep(60)"
-    code = f"from sam3_triton.convert.child import *; run_in_child('', 'builtins:exec', {job!r})"
+    code = f"from sam3_triton.host.child import *; run_in_child('', 'builtins:exec', {job!r})"
     with subprocess.Popen([sys.executable, "-c", code], stderr=subprocess.PIPE) as caller:
         child = psutil.Process(int(caller.stderr.readline()))
         assert child.pid not in (caller.pid, os.getpid())
@@ -176,7 +178,7 @@ def test_a_child_ends_with_its_caller():
 def test_a_real_gpu_is_found_without_a_context():
     code = """
 import ctypes, sys
-from sam3_triton.convert.artifacts import ModelOptions, materialise
+from sam3_triton.provision.materials import ModelOptions, materialise
 deployment = materialise(ModelOptions("demo"))
 assert (deployment.device, deployment.precision) == ("cuda", "fp16"), deployment
 flags, active = ctypes.c_uint(), ctypes.c_int(1)

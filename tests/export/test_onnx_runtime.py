@@ -9,11 +9,11 @@ import torch
 from support.exports import export_folder, exported
 from support.scenes import CASES, FP16, FP32, ask, assert_matches
 
+from sam3_triton.artifacts.tensors import shape_of
 from sam3_triton.contract import DECODER, STAGES, VISION, axis_ranges, stage_specs
 from sam3_triton.errors import SetupError
 from sam3_triton.local import load
 from sam3_triton.runners import onnx, open_runner
-from sam3_triton.stored.tensors import shape_of
 
 
 @pytest.fixture(scope="module")

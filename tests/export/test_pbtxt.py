@@ -12,11 +12,11 @@ from support.exports import assert_config_fits, exported, published_folder
 from support.scenes import ROOT
 from tritonclient.grpc.model_config_pb2 import ModelConfig, ModelInstanceGroup
 
+from sam3_triton.artifacts.configs import onnx_config, stage_config, to_text
 from sam3_triton.contract import DECODER, GEOMETRY, STAGES, TEXT, VISION
-from sam3_triton.convert.artifacts import materialise
-from sam3_triton.convert.pbtxt import onnx_config, stage_config, to_text
 from sam3_triton.deployment import ModelOptions
 from sam3_triton.errors import InvalidInput
+from sam3_triton.provision.materials import materialise
 
 BATCHES = {VISION: 4, TEXT: 8, GEOMETRY: 0, DECODER: 0}
 

@@ -10,7 +10,7 @@ import pytest
 from support.exports import export_folder
 
 USE = """
-from sam3_triton.convert.artifacts import materialise
+from sam3_triton.provision.materials import materialise
 from sam3_triton.deployment import ModelOptions
 materialise(ModelOptions("demo", "onnx", precision="fp32", device="cpu"))
 print(flush=True)

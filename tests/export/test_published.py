@@ -13,15 +13,15 @@ from support.scenes import CASES, SCENE, SCENES, ask
 from support.servers import serve
 
 from sam3_triton import Client
+from sam3_triton.artifacts.configs import stage_config
 from sam3_triton.contract import DECODER, GEOMETRY, STAGES, TEXT, VISION
-from sam3_triton.convert.artifacts import materialise
-from sam3_triton.convert.pbtxt import stage_config
 from sam3_triton.deployment import ModelOptions
 from sam3_triton.errors import CheckpointError, InvalidInput
 from sam3_triton.local import load
+from sam3_triton.masks.rle import iou
 from sam3_triton.pipeline.preprocess import to_model_input
 from sam3_triton.pipeline.tokenizer import Tokenizer
-from sam3_triton.rle import iou
+from sam3_triton.provision.materials import materialise
 from sam3_triton.runners import open_runner
 
 

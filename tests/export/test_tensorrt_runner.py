@@ -10,13 +10,13 @@ import torch
 from support.exports import built, exported
 from support.scenes import CASES, FP16, ask, assert_matches
 
+from sam3_triton.artifacts.tensors import output_shapes
+from sam3_triton.artifacts.toolkit import find_toolkit
 from sam3_triton.contract import STAGES, TEXT, stage_specs
 from sam3_triton.errors import ServerError, SetupError
 from sam3_triton.local import load
 from sam3_triton.pipeline import Pipeline
 from sam3_triton.runners import open_runner, tensorrt
-from sam3_triton.stored.tensors import output_shapes
-from sam3_triton.stored.toolkit import find_toolkit
 
 trt = pytest.importorskip("tensorrt_rtx_bindings")
 

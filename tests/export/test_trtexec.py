@@ -7,9 +7,9 @@ import sys
 import pytest
 from support.exports import export_folder
 
-from sam3_triton.convert import plans
+from sam3_triton.artifacts import toolkit
 from sam3_triton.errors import SetupError
-from sam3_triton.stored import toolkit
+from sam3_triton.export import plans
 
 STAND_IN = """#!{python}
 import json, sys

@@ -9,9 +9,10 @@ from PIL import Image
 from support.pictures import FAITHFUL, black_png, oriented, png_16_bit, saved, tiff_16_bit
 from support.scenes import SCENE, shared
 
-from sam3_triton import Client, InvalidInput, rle
+from sam3_triton import Client, InvalidInput
 from sam3_triton.cli.main import main
 from sam3_triton.contract import MAX_PROMPTS
+from sam3_triton.masks import rle
 from sam3_triton.prompts import parse_prompts
 
 PICTURE = Image.open(SCENE).convert("RGB")

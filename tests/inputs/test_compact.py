@@ -8,8 +8,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support.scenes import SCENE
 
-from sam3_triton import Box, InvalidInput, Prompt, compact, wire
+from sam3_triton import Box, InvalidInput, Prompt
 from sam3_triton.detections import Answer
+from sam3_triton.protocol import compact, plain
 from sam3_triton.request import Request
 
 PIXELS = np.arange(24, dtype=np.uint8).reshape(2, 4, 3)
@@ -29,7 +30,7 @@ def test_a_request_arrives_as_it_does_in_plain_tensors(image):
     prompts = ["é, 猫", Prompt("b", [Box(1, 2, 3, 4, positive=False)], conf=np.float32(0.25))]
     options = {"max_detections": np.int64(3), "semantic": np.True_, "use_cache": False}
     request = Request.of(image, prompts, **options)
-    plain = wire.decode_request(wire.encode_request(request))
+    plain = plain.decode_request(plain.encode_request(request))
     assert fields(compact.decode_request(compact.encode_request(request))) == fields(plain)
 
 

@@ -6,7 +6,8 @@ from PIL import Image
 from support.pictures import FAITHFUL, oriented, saved
 from support.scenes import SCENE
 
-from sam3_triton import InvalidInput, compact, images, local, splicing
+from sam3_triton import InvalidInput, images, local, splicing
+from sam3_triton.protocol import compact
 from sam3_triton.request import Request
 
 pytestmark = pytest.mark.gpu

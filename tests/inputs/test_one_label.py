@@ -5,9 +5,10 @@ from hypothesis import strategies as st
 from pycocotools import mask as coco
 from support.scenes import SCENE
 
-from sam3_triton import Detections, doubles, rle
+from sam3_triton import Detections
 from sam3_triton.detections import box_iou
-from sam3_triton.spans import Spans
+from sam3_triton.masks import doubles, rle
+from sam3_triton.masks.spans import Spans
 
 
 def by_every_pair(found):

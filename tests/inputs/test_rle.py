@@ -5,7 +5,8 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import array_shapes, arrays
 from pycocotools import mask as coco
 
-from sam3_triton import InvalidInput, rle
+from sam3_triton import InvalidInput
+from sam3_triton.masks import rle
 
 shapes = array_shapes(min_dims=2, max_dims=2, max_side=40)
 masks = arrays(bool, shapes)

@@ -7,10 +7,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
-from sam3_triton import Box, Detections, Exemplar, InvalidInput, Prompt, compact, wire
-from sam3_triton.client import kserve
+from sam3_triton import Box, Detections, Exemplar, InvalidInput, Prompt
 from sam3_triton.detections import Answer
 from sam3_triton.limits import Limits
+from sam3_triton.protocol import compact, kserve, plain
 from sam3_triton.request import Request
 
 EXEMPLAR = Exemplar("écrou", np.arange(8, dtype=np.float32).reshape(2, 4), "demo", "abc", 224)
@@ -44,15 +44,15 @@ def sent(tensors):
 
 def by_hand(**values):
     """As another client sends them: only some inputs."""
-    types = {spec.name: spec.dtype for spec in wire.INPUTS}
+    types = {spec.name: spec.dtype for spec in plain.INPUTS}
     return {
         name: np.array([value], types[name]) for name, value in ({"image": [0]} | values).items()
     }
 
 
-@given(requests, st.sampled_from([wire, compact]))
+@given(requests, st.sampled_from([plain, compact]))
 def test_a_request_arrives_as_it_was_sent(request, form):
-    assert list(wire.encode_request(request)) == [spec.name for spec in wire.INPUTS]
+    assert list(plain.encode_request(request)) == [spec.name for spec in plain.INPUTS]
     arrived = form.decode_request(sent(form.encode_request(request)))
     assert type(arrived.image) is type(request.image)
     np.testing.assert_equal(arrived.image, request.image)
@@ -82,7 +82,7 @@ def test_an_answer_arrives_as_it_was_sent(data, count, labels, masks):
         timings={"total": 1.5},
     )
     request = Request(b"", (), masks=masks, semantic=not masks)
-    arrived = wire.decode_detections(sent(wire.encode_detections(found)), request)
+    arrived = plain.decode_detections(sent(plain.encode_detections(found)), request)
     np.testing.assert_equal(vars(arrived), vars(found))
     arrived = compact.decode_detections(sent(compact.encode_answer(Answer(found))))
     np.testing.assert_equal(vars(arrived), vars(found))
@@ -105,7 +105,7 @@ def test_an_answer_arrives_as_it_was_sent(data, count, labels, masks):
 )
 def test_any_tensors_give_a_request_or_a_clear_error(values):
     try:
-        request = wire.decode_request(by_hand(**values))
+        request = plain.decode_request(by_hand(**values))
     except InvalidInput as error:
         assert any(word in str(error) for word in ("prompt", "exemplar", *values))
     else:
@@ -113,7 +113,7 @@ def test_any_tensors_give_a_request_or_a_clear_error(values):
 
 
 def test_boxes_are_positive_and_for_every_prompt_unless_stated():
-    request = wire.decode_request(by_hand(prompts=[b"a", b"b"], prompt_boxes=[[1, 2, 3, 4]]))
+    request = plain.decode_request(by_hand(prompts=[b"a", b"b"], prompt_boxes=[[1, 2, 3, 4]]))
     assert request.prompts == (Prompt("a", [Box(1, 2, 3, 4)]), Prompt("b", [Box(1, 2, 3, 4)]))
     assert request.thresholds == [0.5, 0.5] and request.masks
 
@@ -130,12 +130,12 @@ def test_boxes_are_positive_and_for_every_prompt_unless_stated():
 )
 def test_counts_that_cannot_be_are_refused(values, message):
     with pytest.raises(InvalidInput, match=message):
-        wire.decode_request(by_hand(**values), Limits(max_prompts=2, max_boxes=4))
+        plain.decode_request(by_hand(**values), Limits(max_prompts=2, max_boxes=4))
 
 
 def test_two_images_in_one_request_are_refused():
     with pytest.raises(InvalidInput, match="image has a leading axis of 2"):
-        wire.decode_request({"image": np.zeros((2, 5), np.uint8)})
+        plain.decode_request({"image": np.zeros((2, 5), np.uint8)})
 
 
 def test_an_exemplar_survives_its_file_and_an_editor(tmp_path):

@@ -11,7 +11,8 @@ from support.scenes import CASES, FP16, ask, assert_matches
 
 pytest.importorskip("triton")
 
-from sam3_triton import compiler, kernels
+from sam3_triton import kernels
+from sam3_triton.host import compiler
 from sam3_triton.kernels import attention, boxes, pixels, small_linear, stand_ins, trial
 from sam3_triton.local import load
 from sam3_triton.network import ops

@@ -12,7 +12,6 @@ from PIL import Image, ImageOps
 
 pytest.importorskip("triton")
 
-from sam3_triton import rle
 from sam3_triton.kernels import (
     attention,
     boxes,
@@ -26,6 +25,7 @@ from sam3_triton.kernels import (
     stand_ins,
 )
 from sam3_triton.kernels.small_linear import small_linear
+from sam3_triton.masks import rle
 from sam3_triton.network import masks, ops, queries
 from sam3_triton.pipeline import mask_rle, preprocess
 

@@ -3,7 +3,8 @@ import pytest
 from support.labels import TRUTH, coco_ap, perfect, read
 from support.scenes import SCENES
 
-from sam3_triton import InvalidInput, polygons, rle
+from sam3_triton import InvalidInput
+from sam3_triton.masks import polygons, rle
 from sam3_triton.workflows.evaluate import evaluate_file, evaluate_model
 
 

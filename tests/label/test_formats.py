@@ -13,7 +13,8 @@ from support.labels import SHAPES, coco_ids, contents, mask_iou, read, same_pixe
 from support.pictures import oriented
 from support.scenes import SCENES
 
-from sam3_triton import InvalidInput, Prompt, images, rle
+from sam3_triton import InvalidInput, Prompt, images
+from sam3_triton.masks import rle
 from sam3_triton.workflows.label import label_folder
 from sam3_triton.workflows.label.formats import WRITERS
 

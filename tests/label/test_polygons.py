@@ -9,7 +9,7 @@ from PIL import Image, ImageDraw
 from pycocotools import mask as coco
 from support.labels import TRUTH, mask_iou, read
 
-from sam3_triton import polygons, rle
+from sam3_triton.masks import polygons, rle
 
 
 def outlines(mask):

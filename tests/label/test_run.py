@@ -21,8 +21,8 @@ from sam3_triton import (
     ServerUnavailable,
     draw,
     images,
-    rle,
 )
+from sam3_triton.masks import rle
 from sam3_triton.workflows.label import label_folder, labeller, review
 from sam3_triton.workflows.label.formats import WRITERS
 

@@ -10,7 +10,8 @@ import tracemalloc
 import pytest
 from support.labels import SHAPES, TRUTH, perfect, read
 
-from sam3_triton import InvalidInput, rle
+from sam3_triton import InvalidInput
+from sam3_triton.masks import rle
 from sam3_triton.workflows.evaluate import evaluate_file, evaluate_model
 from sam3_triton.workflows.label import label_folder
 

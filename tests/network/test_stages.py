@@ -10,9 +10,9 @@ from support.reference_model import (
     stage_errors,
 )
 
-from sam3_triton.convert.artifacts import materialise
 from sam3_triton.deployment import ModelOptions
 from sam3_triton.network.checkpoint import Checkpoint
+from sam3_triton.provision.materials import materialise
 from sam3_triton.runners import open_runner
 
 TOLERANCES = {"fp32": 1e-4, "fp16": 2e-2}

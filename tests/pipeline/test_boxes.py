@@ -8,8 +8,9 @@ from PIL import Image
 from support.commands import DEMO, sam3
 from support.scenes import SCENE, SCENES
 
-from sam3_triton import Box, InvalidInput, Prompt, rle
+from sam3_triton import Box, InvalidInput, Prompt
 from sam3_triton.limits import Limits
+from sam3_triton.masks import rle
 from sam3_triton.pipeline import Pipeline
 from sam3_triton.request import Request
 from sam3_triton.workflows.tiles import segment_tiled

@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
 
-from sam3_triton import rle
+from sam3_triton.masks import rle
 from sam3_triton.pipeline.mask_rle import encode_masks
 
 

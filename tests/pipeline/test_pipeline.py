@@ -9,10 +9,11 @@ import pytest
 import torch
 from support.scenes import CASES, FP16, FP32, SCENE, SCENES, ask, assert_matches, case_prompt
 
-from sam3_triton import Box, InvalidInput, Prompt, ServerError, images, kernels, rle
+from sam3_triton import Box, InvalidInput, Prompt, ServerError, images, kernels
 from sam3_triton.contract import DECODER, VISION
 from sam3_triton.local import load
-from sam3_triton.pipeline import Pipeline, decoding
+from sam3_triton.masks import rle
+from sam3_triton.pipeline import Pipeline, detect
 from sam3_triton.pipeline.caches import Cache
 from sam3_triton.request import Request
 
@@ -184,7 +185,7 @@ def test_the_cap_is_reported(model):
 
 
 def test_more_objects_than_painted_masks_cost_one_more_pass(model, monkeypatch):
-    monkeypatch.setattr(decoding, "_FEWEST_MASKS", 1)
+    monkeypatch.setattr(detect, "_FEWEST_MASKS", 1)
     counted = watched(model)
     for passes in (2, 3):  # the second request has learnt from the first
         assert_same(counted.segment(SCENE, "circle"), model.segment(SCENE, "circle"))

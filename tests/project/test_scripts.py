@@ -5,8 +5,8 @@ import sys
 import pytest
 from support.scenes import CASES, ROOT, SCENE
 
-from sam3_triton import rle
 from sam3_triton.local import load
+from sam3_triton.masks import rle
 
 
 def run(script, monkeypatch, *arguments):

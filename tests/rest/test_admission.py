@@ -10,8 +10,8 @@ from support.scenes import SCENE
 from support.servers import wait_for
 
 from sam3_triton.limits import Limits
-from sam3_triton.server.front import Front
-from sam3_triton.server.http import Backend, admission, create_api, create_metrics, segment
+from sam3_triton.server.http import Backend, create_api, create_metrics, intake, segment
+from sam3_triton.server.http.front import Front
 
 RAW = {"url": "/v1/segment?prompt=a", "headers": {"Content-Type": "image/png"}}
 
@@ -95,7 +95,7 @@ def test_a_caller_who_leaves_frees_its_place(stuck):
 
 
 def test_a_stalled_upload_loses_its_place(stuck, monkeypatch):
-    monkeypatch.setattr(admission, "STALL_SECONDS", 0.1)
+    monkeypatch.setattr(intake, "STALL_SECONDS", 0.1)
     reply = read_until_closed(start_upload(stuck, 100, b"abc"))
     assert b" 408 " in reply and b"stopped arriving" in reply and stuck.holds(0)
 
@@ -111,7 +111,7 @@ def test_a_large_body_is_refused_however_it_is_sent(stuck):
 
 
 def test_bodies_share_a_budget_of_memory(stuck, monkeypatch):
-    monkeypatch.setattr(admission, "BYTES_AT_ONCE", 1000)
+    monkeypatch.setattr(intake, "BYTES_AT_ONCE", 1000)
     with start_upload(stuck, SCENE.stat().st_size, SCENE.read_bytes()), stuck.triton.accept()[0]:
         reply = stuck.http.segment(prompt="a")
     assert reply.status_code == 503 and "bytes; the limit is 1,000" in reply.text

@@ -14,7 +14,7 @@ from support.servers import metric, serve, triton_process, wait_for
 
 from sam3_triton import Client, InvalidInput, ServerUnavailable
 from sam3_triton.cli.main import build_app
-from sam3_triton.server.ports import free_ports
+from sam3_triton.host.ports import free_ports
 
 DEPLOY = ROOT / "deploy"
 RESOURCES = [

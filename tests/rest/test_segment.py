@@ -16,8 +16,9 @@ from support.pictures import oriented, saved
 from support.scenes import SCENE
 from support.servers import wait_for
 
-from sam3_triton import Box, Client, rle
+from sam3_triton import Box, Client
 from sam3_triton.cli.main import build_app, main
+from sam3_triton.masks import rle
 from sam3_triton.server.http.schema import Answer, SegmentForm
 
 BOX = "pos:281,9,116,116"

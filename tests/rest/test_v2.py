@@ -10,7 +10,7 @@ import pytest
 from support.scenes import ROOT, SCENE
 from support.servers import metric, wait_for
 
-from sam3_triton import wire
+from sam3_triton.protocol import plain
 
 INFER = "/v2/models/pipeline/infer"
 
@@ -69,7 +69,7 @@ def test_the_documented_forms_run(server, tmp_path):
 def test_the_page_lists_every_tensor():
     text = (ROOT / "docs" / "protocol.md").read_text()
     assert re.findall(r"^\| `(\w+)` \|", text, re.MULTILINE) == [
-        spec.name for spec in (*wire.INPUTS, *wire.OUTPUTS)
+        spec.name for spec in (*plain.INPUTS, *plain.OUTPUTS)
     ]
 
 

@@ -22,7 +22,7 @@ from sam3_triton import (
     Prompt,
     ServerUnavailable,
 )
-from sam3_triton.server.ports import free_ports
+from sam3_triton.host.ports import free_ports
 
 
 @pytest.fixture(params=["grpc", "http"])

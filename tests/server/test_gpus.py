@@ -8,10 +8,10 @@ from dataclasses import replace
 import pytest
 from support.drivers import fake_driver
 
-from sam3_triton import gpus
-from sam3_triton.convert.artifacts import materialise
 from sam3_triton.deployment import ModelOptions
-from sam3_triton.gpus import Gpu
+from sam3_triton.host import gpus
+from sam3_triton.host.gpus import Gpu
+from sam3_triton.provision.materials import materialise
 from sam3_triton.server.serve import serving_gpus
 
 PASCAL = Gpu("GTX 1080", (6, 1), 8 * 10**9)
@@ -20,7 +20,7 @@ T4, L4 = Gpu("T4", (7, 5), 16 * 10**9), Gpu("L4", (8, 9), 24 * 10**9)
 # What we choose, and then what PyTorch would be shown in the same process.
 CLAIM = """
 import ctypes
-from sam3_triton import gpus
+from sam3_triton.host import gpus
 print(*[gpu.name for gpu in gpus.usable_gpus()])
 print(*[card[0] for card in gpus._describe(ctypes.CDLL("libcuda.so.1"))[1]])
 """

@@ -15,9 +15,9 @@ from support.scenes import SCENE
 from support.servers import metric, stub_process, triton_process, wait_for
 
 from sam3_triton import Client, ServerError
-from sam3_triton.server import health
-from sam3_triton.server.pulse import PulseWriter
-from sam3_triton.server.settings import Supervision
+from sam3_triton.server.shared.pulse import PulseWriter
+from sam3_triton.server.shared.settings import Supervision
+from sam3_triton.server.supervisor import health
 
 
 @pytest.fixture

@@ -13,8 +13,9 @@ from support.pictures import saved
 from support.scenes import SCENE
 from support.servers import check_all_cases, metric, serve, triton_process
 
-from sam3_triton import Client, InvalidInput, ServerError, images, rle
+from sam3_triton import Client, InvalidInput, ServerError, images
 from sam3_triton.errors import SetupError
+from sam3_triton.masks import rle
 
 pytestmark = pytest.mark.gpu
 FLAGS = ("--checkpoint=demo", "--runtime=torch", "--device=cuda", "--no-gate")

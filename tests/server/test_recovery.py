@@ -21,7 +21,7 @@ from support.servers import (
 )
 
 from sam3_triton import Client, ServerUnavailable
-from sam3_triton.server import health
+from sam3_triton.server.supervisor import health
 
 
 @pytest.fixture(scope="module")

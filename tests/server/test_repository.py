@@ -10,8 +10,8 @@ from sam3_triton.contract import STAGES, ModelSpec
 from sam3_triton.deployment import Deployment
 from sam3_triton.errors import SetupError
 from sam3_triton.server import repository
-from sam3_triton.server.options import ServeOptions
-from sam3_triton.server.settings import Settings
+from sam3_triton.server.shared.options import ServeOptions
+from sam3_triton.server.shared.settings import Settings
 
 
 @pytest.fixture

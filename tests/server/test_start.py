@@ -17,13 +17,13 @@ from sam3_triton.cli.main import main
 from sam3_triton.contract import STAGES, ModelSpec
 from sam3_triton.deployment import Deployment, ModelOptions
 from sam3_triton.errors import SetupError
-from sam3_triton.server import memory
-from sam3_triton.server.command import triton_command
-from sam3_triton.server.installation import Installation
+from sam3_triton.host.ports import free_ports
 from sam3_triton.server.launch import launched, temporary_server
-from sam3_triton.server.options import ServeOptions
-from sam3_triton.server.ports import free_ports
 from sam3_triton.server.serve import choose_runtime
+from sam3_triton.server.shared.installation import Installation
+from sam3_triton.server.shared.options import ServeOptions
+from sam3_triton.server.supervisor import memory
+from sam3_triton.server.supervisor.command import triton_command
 
 FULL_SIZE = Deployment("torch", ModelSpec(), "cuda", dict.fromkeys(STAGES, "fp16"), "/t.json")
 
@@ -100,7 +100,7 @@ def test_small_shared_memory(refusal, monkeypatch):
 
 
 def test_a_public_address_without_a_key_is_warned_of(refusal, monkeypatch):
-    monkeypatch.setattr("sam3_triton.server.ports.is_loopback", lambda listener: False)
+    monkeypatch.setattr("sam3_triton.host.ports.is_loopback", lambda listener: False)
     assert "with no API key" in refusal("--checkpoint=./nowhere")
     monkeypatch.setenv("SAM3_API_KEY", "a-key")
     assert "with no API key" not in refusal("--checkpoint=./nowhere")
@@ -151,7 +151,7 @@ def test_a_stub_that_cannot_start_is_an_error_and_not_a_hang(refusal, system_tri
     stub.write_text("#!/bin/sh\nexit 1\n")
     stub.chmod(0o755)
     monkeypatch.setenv("SAM3_TRITONSERVER", str(system_triton))
-    monkeypatch.setattr("sam3_triton.server.health._LAST_WORDS_SECONDS", 1)
+    monkeypatch.setattr("sam3_triton.server.supervisor.health._LAST_WORDS_SECONDS", 1)
     assert "ended while it was loading" in refusal("--device=cpu")
 
 

@@ -7,8 +7,8 @@ from functools import cache
 from pathlib import Path
 
 from sam3_triton.contract import DECODER
-from sam3_triton.convert.artifacts import materialise
 from sam3_triton.deployment import ModelOptions
+from sam3_triton.provision.materials import materialise
 
 
 @cache
@@ -25,8 +25,8 @@ def export_folder(precision="fp32"):
 @cache
 def build_folder(precision="fp16"):
     """What `sam3 build` writes, but for `pipeline`. With TensorRT-RTX it needs no GPU."""
-    from sam3_triton.cache import cache_dir
-    from sam3_triton.convert import folders, plans
+    from sam3_triton.export import folders, plans
+    from sam3_triton.host.cache import cache_dir
 
     folder = cache_dir("test-builds", precision)
     plans.build_to(folder, folders.open_onnx(export_folder(precision)), plans.Target.here())
@@ -36,15 +36,16 @@ def build_folder(precision="fp16"):
 def built(precision="fp16"):
     """The deployment of those plans. Good for configs and repositories; it needs a GPU to run."""
     from sam3_triton.contract import MAX_IMAGES
-    from sam3_triton.convert import artifacts, folders
+    from sam3_triton.export import folders
+    from sam3_triton.provision import materials
 
     bundle = folders.open_plans(build_folder(precision))
-    return artifacts.to_deployment(bundle, "tensorrt", "cuda", MAX_IMAGES)
+    return materials.to_deployment(bundle, "tensorrt", "cuda", MAX_IMAGES)
 
 
 def published_folder():
     """FP16 files with the tensors that others publish, from transformers' own modules."""
-    from sam3_triton.cache import build_once, cache_dir
+    from sam3_triton.host.cache import build_once, cache_dir
     from support.published import export_published
 
     return build_once(cache_dir("test-published"), export_published)

@@ -6,7 +6,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from sam3_triton import Box, Prompt, rle
+from sam3_triton import Box, Prompt
+from sam3_triton.masks import rle
 
 ROOT = Path(__file__).parents[2]
 SCENES = ROOT / "tests" / "scenes"

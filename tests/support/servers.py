@@ -11,7 +11,8 @@ import httpx
 import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
-from sam3_triton import Client, keys
+from sam3_triton import Client
+from sam3_triton.host import keys
 from sam3_triton.server.launch import launched
 from support import scenes
 

@@ -3,8 +3,8 @@ import logging
 import pytest
 
 from sam3_triton.cli.main import main
-from sam3_triton.convert import setbacks
-from sam3_triton.convert.parity import compare, process, samples, verdicts, worker
+from sam3_triton.provision import setbacks
+from sam3_triton.verify import compare, process, samples, verdicts, worker
 
 
 @pytest.fixture(scope="session")

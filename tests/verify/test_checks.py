@@ -7,14 +7,15 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from sam3_triton import Detections, rle
+from sam3_triton import Detections
 from sam3_triton.contract import DECODER, GEOMETRY, STAGES, TEXT, VISION
-from sam3_triton.convert.parity import samples
-from sam3_triton.convert.parity.bounds import BOUNDS, DETECTIONS, bounds_for
-from sam3_triton.convert.parity.compare import verify_deployment
-from sam3_triton.convert.parity.detections import differences, query_scores
-from sam3_triton.convert.parity.tensors import Mismatch, output_errors
 from sam3_triton.errors import SetupError
+from sam3_triton.masks import rle
+from sam3_triton.verify import samples
+from sam3_triton.verify.bounds import BOUNDS, DETECTIONS, bounds_for
+from sam3_triton.verify.compare import verify_deployment
+from sam3_triton.verify.object_errors import differences, query_scores
+from sam3_triton.verify.stage_errors import Mismatch, output_errors
 
 
 class Faulty:

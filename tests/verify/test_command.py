@@ -12,13 +12,13 @@ from support.scenes import SCENE
 from support.servers import serve
 
 from sam3_triton import demo
+from sam3_triton.artifacts.toolkit import Toolkit
 from sam3_triton.contract import STAGES
-from sam3_triton.convert.parity import compare
-from sam3_triton.convert.prepare import prepare
-from sam3_triton.convert.reference import load_reference
 from sam3_triton.deployment import ModelOptions
 from sam3_triton.errors import CheckpointError, SetupError
-from sam3_triton.stored.toolkit import Toolkit
+from sam3_triton.provision.prepare import prepare
+from sam3_triton.verify import compare
+from sam3_triton.verify.reference import load_reference
 
 ON_CPU = ("--device", "cpu")
 # Stands in for a Triton that has the TensorRT backend: it passes calls on to a real split server.

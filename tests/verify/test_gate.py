@@ -12,14 +12,14 @@ from support.exports import export_folder, exported
 from support.faulty import BY_BATCH, corrupt
 
 from sam3_triton.contract import DECODER, GEOMETRY, STAGES, TEXT, VISION
-from sam3_triton.convert import prepare as gate
-from sam3_triton.convert import setbacks
-from sam3_triton.convert.artifacts import materialise
-from sam3_triton.convert.parity import process, verdicts
-from sam3_triton.convert.parity.report import Check, Report
 from sam3_triton.deployment import ModelOptions
 from sam3_triton.errors import SetupError
-from sam3_triton.gpus import Driver, Gpu
+from sam3_triton.host.gpus import Driver, Gpu
+from sam3_triton.provision import prepare as gate
+from sam3_triton.provision import setbacks
+from sam3_triton.provision.materials import materialise
+from sam3_triton.verify import process, verdicts
+from sam3_triton.verify.report import Check, Report
 
 HALF = ModelOptions("demo", "onnx", precision="fp16", device="cpu")
 
@@ -45,7 +45,7 @@ def test_fp16_graphs_pass_in_a_process_of_their_own_and_only_once(monkeypatch, t
     python.chmod(0o755)
     script = f"""
 import sys
-from sam3_triton.convert.prepare import prepare
+from sam3_triton.provision.prepare import prepare
 from sam3_triton.deployment import ModelOptions
 print(prepare({HALF!r}).verdict, prepare({HALF!r}).verdict, "transformers" in sys.modules)
 """
@@ -112,7 +112,7 @@ def scripted(monkeypatch, judge):
         checks = [Check(name, "", "", name != judge(model), errors[name], 1) for name in errors]
         return Report(model.info(), True, checks)
 
-    monkeypatch.setattr("sam3_triton.convert.parity.gate.gate", report)
+    monkeypatch.setattr("sam3_triton.verify.gate.gate", report)
     return tried
 
 

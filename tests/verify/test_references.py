@@ -9,15 +9,16 @@ import numpy as np
 import pytest
 from support.faulty import corrupt
 
+from sam3_triton.artifacts.manifest import ANSWERS, WHOLE, WHOLE_ANSWERS
 from sam3_triton.contract import DECODER, TEXT, VISION
-from sam3_triton.convert import delivery, exports
-from sam3_triton.convert.artifacts import materialise
-from sam3_triton.convert.parity import compare, expected
-from sam3_triton.convert.parity.report import Report
-from sam3_triton.convert.prepare import prepare
 from sam3_triton.deployment import ModelOptions
 from sam3_triton.errors import CheckpointError, SetupError
-from sam3_triton.stored.manifest import ANSWERS, WHOLE, WHOLE_ANSWERS
+from sam3_triton.export import onnx_files
+from sam3_triton.provision import delivery
+from sam3_triton.provision.materials import materialise
+from sam3_triton.provision.prepare import prepare
+from sam3_triton.verify import compare, expected
+from sam3_triton.verify.report import Report
 
 HALF = ModelOptions("demo", "onnx", precision="fp16", device="cpu", max_batch=1)
 BAKED = delivery.Whole(["circle", "blue square"], 20)
@@ -105,7 +106,7 @@ def test_the_whole_model_is_verified_by_its_own_answers(verify, folder):
 def test_a_faulty_whole_model_is_exported_in_fp32(
     quick, said, exported, monkeypatch, tmp_path, output, factor
 ):
-    cached_whole = exports.cached_whole
+    cached_whole = onnx_files.cached_whole
 
     def faulty(checkpoint, precision, *baked):
         sound = cached_whole(checkpoint, precision, *baked)
@@ -118,7 +119,7 @@ def test_a_faulty_whole_model_is_exported_in_fp32(
         spoilt.record(graph, spoilt.describe(graph))
         return spoilt
 
-    monkeypatch.setattr(exports, "cached_whole", faulty)
+    monkeypatch.setattr(onnx_files, "cached_whole", faulty)
     made = delivery.export(HALF, tmp_path / "out", BAKED)
     assert made.graphs[WHOLE].entry.recipe.precision == "fp32"
     assert "first diverges in whole" in said.text and "STEPPING DOWN to fp32" in said.text

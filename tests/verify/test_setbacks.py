@@ -8,15 +8,17 @@ from types import SimpleNamespace
 import pytest
 from support.exports import export_folder, exported
 
-from sam3_triton import errors, failures, local
+from sam3_triton import errors, local
 from sam3_triton.cli.main import main
-from sam3_triton.convert import artifacts, plans, prepare, setbacks
-from sam3_triton.convert.child import run_in_child
-from sam3_triton.convert.parity import verdicts
 from sam3_triton.deployment import ModelOptions
 from sam3_triton.errors import OutOfDisk, OutOfMemory, RuntimeFailed
-from sam3_triton.gpus import Driver, Gpu
+from sam3_triton.export import plans
+from sam3_triton.host import failures
+from sam3_triton.host.child import run_in_child
+from sam3_triton.host.gpus import Driver, Gpu
+from sam3_triton.provision import materials, prepare, setbacks
 from sam3_triton.runners.onnx import OnnxRunner
+from sam3_triton.verify import verdicts
 
 ONNX = ModelOptions("demo", "onnx", device="cpu", gate=False)
 GB = 1 << 30
@@ -31,7 +33,7 @@ def builds(monkeypatch):
         seen.made.append(options.runtime)
         if error := seen.fail(options):
             raise error
-        return artifacts.materialise(replace(options, runtime="torch", device="cpu"), safer)
+        return materials.materialise(replace(options, runtime="torch", device="cpu"), safer)
 
     monkeypatch.setattr(prepare, "materialise", build)
     return seen
@@ -43,7 +45,7 @@ def test_a_real_build_that_fails_steps_down_and_is_not_repeated(said, monkeypatc
     (plugin := tmp_path / "broken.so").write_text("not a library")
     started = []
     monkeypatch.setattr(plans, "run_in_child", lambda *job: [started.append(1), run_in_child(*job)])
-    monkeypatch.setattr(artifacts, "choose_device", lambda *_: "cpu")
+    monkeypatch.setattr(materials, "choose_device", lambda *_: "cpu")
     options = ModelOptions("demo", "tensorrt", plugins=(str(plugin),), gate=False)
     for when in (":", " on an earlier start:"):
         said.clear()

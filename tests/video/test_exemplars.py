@@ -8,7 +8,8 @@ from safetensors.numpy import load_file, save_file
 from support.commands import DEMO, sam3
 from support.scenes import ROOT, SCENE, SCENES
 
-from sam3_triton import Box, Client, Exemplar, demo, rle
+from sam3_triton import Box, Client, Exemplar, demo
+from sam3_triton.masks import rle
 
 YELLOW_CIRCLE = Box(281, 9, 116, 116)  # in SCENE
 

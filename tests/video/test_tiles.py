@@ -8,8 +8,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from support.scenes import ROOT, SCENE
 
-from sam3_triton import Box, Client, Detections, InvalidInput, Prompt, images, rle
+from sam3_triton import Box, Client, Detections, InvalidInput, Prompt, images
 from sam3_triton.limits import Limits
+from sam3_triton.masks import rle
 from sam3_triton.workflows import tiles
 from sam3_triton.workflows.tiles import segment_tiled, tile_rects
 

@@ -17,8 +17,9 @@ from support.clips import (
 )
 from support.commands import DEMO, sam3
 
-from sam3_triton import Box, InvalidInput, Sam3Error, ServerUnavailable, rle
+from sam3_triton import Box, InvalidInput, Sam3Error, ServerUnavailable
 from sam3_triton.detections import box_iou
+from sam3_triton.masks import rle
 from sam3_triton.workflows.video import Sampling, annotate, track
 
 PHRASES = PROMPT.split(",")

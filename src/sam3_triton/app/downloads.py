@@ -11,11 +11,12 @@ from typing import IO
 
 from PIL import Image
 
-from sam3_triton import draw, images, rle
+from sam3_triton import draw, images
 from sam3_triton.app.answers import Shown
 from sam3_triton.app.pictures import Picture
 from sam3_triton.limits import Limits
-from sam3_triton.spans import Spans
+from sam3_triton.masks import rle
+from sam3_triton.masks.spans import Spans
 
 _LONGEST_STEM = 50  # characters, of up to 4 bytes each; file systems allow 255 bytes
 

@@ -5,7 +5,7 @@ import math
 import contourpy
 import numpy as np
 
-from sam3_triton.spans import Spans
+from sam3_triton.masks.spans import Spans
 
 _MOST_CELLS = 1600  # along the picture's longer side: a screen shows no more
 

@@ -5,7 +5,7 @@ import os
 from dataclasses import dataclass, field
 from typing import Any
 
-from sam3_triton import draw, rle
+from sam3_triton import draw
 from sam3_triton.app import outlines, snippets
 from sam3_triton.app.answers import LOWEST_CONF, Answer, Shown, View
 from sam3_triton.app.backend import Backend, sentence
@@ -13,6 +13,7 @@ from sam3_triton.app.downloads import DOWNLOADS
 from sam3_triton.app.pictures import Picture
 from sam3_triton.detections import Detections
 from sam3_triton.errors import InvalidInput, Sam3Error, ServerUnavailable
+from sam3_triton.masks import rle
 from sam3_triton.prompts import Box, Prompt, parse_phrases
 
 NO_CALL = "# The call for what is on screen will be here."

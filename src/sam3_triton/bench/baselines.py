@@ -13,7 +13,7 @@ from PIL import Image
 from sam3_triton.bench import timing
 from sam3_triton.bench.workload import MASKS, Workload
 from sam3_triton.contract import PADDING_LABEL
-from sam3_triton.convert.reference import load_reference
+from sam3_triton.verify.reference import load_reference
 
 
 class Baseline:

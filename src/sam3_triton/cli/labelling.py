@@ -12,7 +12,7 @@ from typing import Annotated
 from typer import Option
 
 from sam3_triton.cli.asking import read_prompts
-from sam3_triton.lettering import printable
+from sam3_triton.draw.lettering import printable
 from sam3_triton.workflows.classes import Classes
 
 log = logging.getLogger(__name__)

@@ -9,9 +9,9 @@ from pathlib import Path
 import typer
 
 from sam3_triton import images
-from sam3_triton.cache import cache_dir
 from sam3_triton.cli import commands, terminal
 from sam3_triton.errors import CheckpointError, InvalidInput, Sam3Error, SetupError
+from sam3_triton.host.cache import cache_dir
 
 
 def build_app() -> typer.Typer:

@@ -4,9 +4,9 @@ from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
-from sam3_triton import rle
 from sam3_triton.cli.terminal import escape
 from sam3_triton.detections import Detections
+from sam3_triton.masks import rle
 
 
 def print_detections(found: Detections) -> None:

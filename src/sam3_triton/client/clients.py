@@ -15,14 +15,16 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self, Unpack
 
 import numpy as np
 
-from sam3_triton import compact, images, keys, wire
+from sam3_triton import images
 from sam3_triton.client.address import Address
 from sam3_triton.client.outgoing import Outgoing, wait_for_writers
 from sam3_triton.contract import PIPELINE
 from sam3_triton.detections import Detections
 from sam3_triton.errors import InvalidInput, Sam3Error, ServerUnavailable
 from sam3_triton.exemplars import Exemplar
+from sam3_triton.host import keys
 from sam3_triton.prompts import BOX_LABEL, Box, Prompts
+from sam3_triton.protocol import compact, plain
 from sam3_triton.request import ModelInfo, Options, Request
 
 if TYPE_CHECKING:
@@ -155,7 +157,7 @@ class Client(_BaseClient):
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _send(self, outgoing: Outgoing, timeout: float) -> wire.Tensors:
+    def _send(self, outgoing: Outgoing, timeout: float) -> plain.Tensors:
         if not (self._shared and outgoing.size):
             return self._transport.run(outgoing.call(self._transport), timeout)
         with self._shared.place(outgoing, timeout) as lease:
@@ -226,7 +228,7 @@ class AsyncClient(_BaseClient):
     async def __aexit__(self, *exception: object) -> None:
         await self.close()
 
-    async def _send(self, outgoing: Outgoing, timeout: float) -> wire.Tensors:
+    async def _send(self, outgoing: Outgoing, timeout: float) -> plain.Tensors:
         if not (self._shared and outgoing.size):
             return await self._transport.run_async(outgoing.call(self._transport), timeout)
         with await asyncio.to_thread(self._shared.place, outgoing, timeout) as lease:
@@ -261,7 +263,7 @@ def _authority(given: str | os.PathLike[str] | None) -> Path | None:
     return Path(named)
 
 
-def _answer(outputs: wire.Tensors, started: float) -> Detections:
+def _answer(outputs: plain.Tensors, started: float) -> Detections:
     found = compact.decode_detections(outputs)
     found.timings["round_trip"] = round((time.perf_counter() - started) * 1000, 3)
     return found

@@ -10,11 +10,11 @@ from typing import Any, Generic, TypeVar
 import grpc
 from tritonclient.grpc import service_pb2, service_pb2_grpc
 
-from sam3_triton import keys
-from sam3_triton.client import frames, kserve
 from sam3_triton.client.address import Address
 from sam3_triton.errors import AuthenticationError, InvalidInput, Sam3Error
-from sam3_triton.wire import Tensors
+from sam3_triton.host import keys
+from sam3_triton.protocol import kserve
+from sam3_triton.protocol.plain import Tensors
 
 T = TypeVar("T")
 _INFER = "ModelInfer"
@@ -73,7 +73,7 @@ class GrpcTransport:
             message.outputs.add(name=name)
         return Call(
             _INFER,
-            frames.write_request(message, map(kserve.to_buffer, inputs.values())),
+            kserve.write_request(message, map(kserve.to_buffer, inputs.values())),
             _read_outputs,
         )
 
@@ -163,7 +163,7 @@ class GrpcTransport:
 
 
 def _read_outputs(message: bytes) -> Tensors:
-    reply, contents = frames.read_reply(message)
+    reply, contents = kserve.read_reply(message)
     return {
         output.name: kserve.from_bytes(data, output.datatype, output.shape)
         for output, data in zip(reply.outputs, contents, strict=True)

@@ -12,10 +12,10 @@ from typing import Any, Generic, TypeVar
 
 import httpx
 
-from sam3_triton.client import kserve
 from sam3_triton.client.address import Address
 from sam3_triton.errors import InvalidInput, ServerError
-from sam3_triton.wire import Tensors
+from sam3_triton.protocol import kserve
+from sam3_triton.protocol.plain import Tensors
 
 T = TypeVar("T")
 

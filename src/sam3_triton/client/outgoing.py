@@ -8,15 +8,15 @@ from typing import Any
 
 import numpy as np
 
-from sam3_triton import compact, wire
 from sam3_triton.contract import PIPELINE
 from sam3_triton.errors import InvalidInput
+from sam3_triton.protocol import compact, plain
 from sam3_triton.request import Request
 
 
 @dataclass(frozen=True)
 class Outgoing:
-    tensors: wire.Tensors
+    tensors: plain.Tensors
     on_gpu: Any = None  # the image, where it is a GPU array
     id: str = field(default_factory=lambda: os.urandom(8).hex())  # as in the server's log
 

@@ -9,9 +9,9 @@ from typing import Any
 
 from tritonclient.grpc import service_pb2
 
-from sam3_triton.client import kserve
 from sam3_triton.client.outgoing import Outgoing
 from sam3_triton.errors import SetupError
+from sam3_triton.protocol import kserve
 
 
 class SystemRegion:

@@ -9,9 +9,7 @@ from typing import Any, Self
 
 from tritonclient.grpc import service_pb2
 
-from sam3_triton import keys
 from sam3_triton.client.address import Address
-from sam3_triton.client.claims import Claim
 from sam3_triton.client.grpc import Call, GrpcTransport, Placed
 from sam3_triton.client.outgoing import Outgoing
 from sam3_triton.client.regions import CudaRegion, Region, SystemRegion
@@ -22,6 +20,8 @@ from sam3_triton.errors import (
     ServerError,
     SetupError,
 )
+from sam3_triton.host import keys
+from sam3_triton.protocol.claims import Claim
 
 _SMALLEST = 2**21
 

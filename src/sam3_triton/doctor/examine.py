@@ -8,7 +8,7 @@ from functools import partial
 
 from sam3_triton.doctor import docker, hub, libraries, machine
 from sam3_triton.doctor.findings import Finding
-from sam3_triton.gpus import Driver, unfit
+from sam3_triton.host.gpus import Driver, unfit
 
 Check = Callable[[], Finding | Iterable[Finding]]
 _FOR_DOCKER = ("GPU", "Docker", "Driver", "Docker Compose", "Docker's NVIDIA runtime")

@@ -4,14 +4,14 @@ import shutil
 from collections.abc import Iterator
 from importlib.util import find_spec
 
-from sam3_triton.convert.parity.process import reference_python
+from sam3_triton.artifacts.toolkit import IMAGE_TRTEXEC
 from sam3_triton.doctor.findings import IN_CHECKOUT, Finding, ask, ask_python
 from sam3_triton.errors import SetupError
-from sam3_triton.server.installation import Installation
-from sam3_triton.stored.toolkit import IMAGE_TRTEXEC
+from sam3_triton.server.shared.installation import Installation
+from sam3_triton.verify.process import reference_python
 
 # So that a library is tried on the GPU that a server would use.
-_CLAIM = "from sam3_triton.gpus import claim_gpus; claim_gpus()\n"
+_CLAIM = "from sam3_triton.host.gpus import claim_gpus; claim_gpus()\n"
 # An operation too: a build with no kernels for this GPU still calls it available.
 _TORCH = """
 import torch

@@ -6,10 +6,10 @@ import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
-from sam3_triton.cache import cache_dir, usage
-from sam3_triton.compiler import compiler_fault
 from sam3_triton.doctor.findings import Finding, ask
-from sam3_triton.gpus import OLDEST, Driver, Gpu, unfit
+from sam3_triton.host.cache import cache_dir, usage
+from sam3_triton.host.compiler import compiler_fault
+from sam3_triton.host.gpus import OLDEST, Driver, Gpu, unfit
 
 GB = 10**9
 SHARED_MEMORY = Path("/dev/shm")

@@ -12,9 +12,9 @@ from typing import Any
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
-from sam3_triton.cache import cache_dir
 from sam3_triton.doctor.machine import cache_usage
-from sam3_triton.gpus import Driver
+from sam3_triton.host.cache import cache_dir
+from sam3_triton.host.gpus import Driver
 
 _PROJECT = "sam3-triton"
 _GPU_PACKAGES = ("nvidia-", "cuda-", "tensorrt", "triton", "onnx")

@@ -6,9 +6,9 @@ from functools import cache
 
 import torch
 
-from sam3_triton.cache import cache_dir
-from sam3_triton.compiler import compiler_fault
 from sam3_triton.errors import InvalidInput
+from sam3_triton.host.cache import cache_dir
+from sam3_triton.host.compiler import compiler_fault
 
 log = logging.getLogger(__name__)
 _ON_THE_CPU = "%s: JPEG files are decoded on the CPU, which is slower."

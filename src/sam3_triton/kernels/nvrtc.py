@@ -9,10 +9,10 @@ import torch
 from cuda.bindings import driver, nvrtc
 from torch import Tensor
 
-from sam3_triton.cache import cache_dir
 from sam3_triton.errors import SetupError
+from sam3_triton.host import files
+from sam3_triton.host.cache import cache_dir
 from sam3_triton.outputs import replacing
-from sam3_triton.stored import files
 
 _HOPPER = 90
 

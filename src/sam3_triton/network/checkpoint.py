@@ -9,10 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from sam3_triton import demo
-from sam3_triton.cache import cache_dir
 from sam3_triton.contract import ModelSpec
 from sam3_triton.deployment import DEFAULT_CHECKPOINT
 from sam3_triton.errors import CheckpointError, InvalidInput
+from sam3_triton.host.cache import cache_dir
 from sam3_triton.network.config import Config
 
 log = logging.getLogger(__name__)

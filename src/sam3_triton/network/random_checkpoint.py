@@ -6,7 +6,7 @@ import shutil
 from pathlib import Path
 
 from sam3_triton import demo
-from sam3_triton.cache import build_once, cache_dir
+from sam3_triton.host.cache import build_once, cache_dir
 from sam3_triton.network.config import Config
 
 log = logging.getLogger(__name__)

@@ -21,7 +21,7 @@ from sam3_triton.exemplars import Exemplar
 from sam3_triton.limits import Limits
 from sam3_triton.pipeline import preprocess, prompting
 from sam3_triton.pipeline.caches import Cache, own
-from sam3_triton.pipeline.decoding import Decoding
+from sam3_triton.pipeline.detect import Decoding
 from sam3_triton.pipeline.job import ImageFeatures, Job
 from sam3_triton.pipeline.lanes import Lane, Lanes
 from sam3_triton.pipeline.phrases import Phrases

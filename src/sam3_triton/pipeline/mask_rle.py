@@ -13,7 +13,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from sam3_triton import kernels, rle
+from sam3_triton import kernels
+from sam3_triton.masks import rle
 from sam3_triton.runners.base import upload
 
 

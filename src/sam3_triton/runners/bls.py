@@ -9,8 +9,8 @@ import triton_python_backend_utils as pb_utils
 from torch import Tensor
 from torch.utils.dlpack import to_dlpack
 
+from sam3_triton.artifacts.signature import Signature
 from sam3_triton.errors import ServerError
-from sam3_triton.signature import Signature
 
 
 class BlsRunner:

@@ -5,8 +5,8 @@ from collections.abc import Callable, Mapping, Sequence
 import torch
 from torch import Tensor
 
+from sam3_triton.artifacts.tensors import output_shapes
 from sam3_triton.contract import ModelSpec, StageSpec
-from sam3_triton.stored.tensors import output_shapes
 
 Tensors = dict[str, Tensor]
 

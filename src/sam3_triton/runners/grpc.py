@@ -8,13 +8,13 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from sam3_triton import keys
+from sam3_triton.artifacts.signature import Signature
 from sam3_triton.client.address import Address
 from sam3_triton.client.clients import DEFAULT_URL
 from sam3_triton.client.grpc import GrpcTransport
 from sam3_triton.contract import DECODER, STAGES, TEXT, VISION, ModelSpec
 from sam3_triton.errors import InvalidInput, ServerError
-from sam3_triton.signature import Signature
+from sam3_triton.host import keys
 
 
 class GrpcModels:

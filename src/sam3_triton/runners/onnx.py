@@ -10,12 +10,12 @@ import torch
 from onnxruntime.datasets import get_example
 from torch import Tensor
 
+from sam3_triton.artifacts.tensors import stage_tensors
 from sam3_triton.contract import DECODER, VISION
 from sam3_triton.deployment import Deployment
 from sam3_triton.errors import CheckpointError, SetupError
 from sam3_triton.runners.buffers import Tensors, in_slices, input_buffers, output_buffers
 from sam3_triton.runners.pytorch import current_device
-from sam3_triton.stored.tensors import stage_tensors
 
 CUDA = "CUDAExecutionProvider"
 # ONNX Runtime keeps the whole matrix of attention between image tokens: at full size, 1.7 GB for

@@ -7,12 +7,12 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from sam3_triton.artifacts.tensors import stage_tensors
+from sam3_triton.artifacts.toolkit import find_toolkit, load_bindings
 from sam3_triton.deployment import Deployment
 from sam3_triton.errors import ServerError, SetupError
 from sam3_triton.runners.buffers import Tensors, input_buffers, output_buffers
 from sam3_triton.runners.pytorch import current_device
-from sam3_triton.stored.tensors import stage_tensors
-from sam3_triton.stored.toolkit import find_toolkit, load_bindings
 
 
 class TensorRTRunner:

@@ -15,8 +15,8 @@ import httpx
 
 from sam3_triton.deployment import ModelOptions
 from sam3_triton.errors import SetupError
-from sam3_triton.server.janitor import Janitor
-from sam3_triton.server.ports import LOOPBACK, free_ports
+from sam3_triton.host.janitor import Janitor
+from sam3_triton.host.ports import LOOPBACK, free_ports
 
 
 @dataclass(frozen=True)

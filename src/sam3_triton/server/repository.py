@@ -9,14 +9,15 @@ from pathlib import Path
 
 from google.protobuf import text_format
 
-from sam3_triton.cache import build_once, cache_dir
+from sam3_triton.artifacts import configs
+from sam3_triton.artifacts.signature import Signature
 from sam3_triton.contract import PIPELINE, STAGES, ModelSpec
 from sam3_triton.deployment import Deployment
 from sam3_triton.errors import InvalidInput
+from sam3_triton.host.cache import build_once, cache_dir
 from sam3_triton.outputs import put_in_place, write_text
-from sam3_triton.server import configs, settings
-from sam3_triton.server.options import ServeOptions
-from sam3_triton.signature import Signature
+from sam3_triton.server.shared import settings
+from sam3_triton.server.shared.options import ServeOptions
 
 STUB = "triton_python_backend_stub"
 _TOKENIZER = "tokenizer.json"
@@ -92,7 +93,7 @@ def _texts(
     deployment: Deployment, options: ServeOptions, hidden_gpus: int = 0, portable: bool = False
 ) -> dict[str, str]:
     if deployment.runtime == "tensorrt":
-        from sam3_triton.convert.pbtxt import stage_config
+        from sam3_triton.artifacts.configs import stage_config
 
         stages = {stage: stage_config(deployment, stage) for stage in STAGES}
     elif options.split:

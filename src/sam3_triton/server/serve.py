@@ -8,20 +8,19 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from typing import Any
 
-from sam3_triton import keys
-from sam3_triton.convert.artifacts import runtimes_for
-from sam3_triton.convert.prepare import provision
 from sam3_triton.deployment import Deployment, ModelOptions
 from sam3_triton.errors import RuntimeFailed
-from sam3_triton.gpus import Gpu, usable_gpus
-from sam3_triton.server import access, memory, ports
-from sam3_triton.server.command import make_scratch, triton_command
-from sam3_triton.server.front import Front
+from sam3_triton.host import keys, ports
+from sam3_triton.host.gpus import Gpu, usable_gpus
+from sam3_triton.host.janitor import Janitor
+from sam3_triton.provision.materials import runtimes_for
+from sam3_triton.provision.prepare import provision
 from sam3_triton.server.http import Backend, create_api, create_metrics
-from sam3_triton.server.installation import Installation
-from sam3_triton.server.janitor import Janitor
-from sam3_triton.server.options import HANG_TIMEOUTS, ServeOptions
-from sam3_triton.server.supervisor import Supervisor
+from sam3_triton.server.http.front import Front
+from sam3_triton.server.shared.installation import Installation
+from sam3_triton.server.shared.options import HANG_TIMEOUTS, ServeOptions
+from sam3_triton.server.supervisor import Supervisor, access, memory
+from sam3_triton.server.supervisor.command import make_scratch, triton_command
 
 log = logging.getLogger(__name__)
 

@@ -38,7 +38,8 @@ def build(
     force: Force = False,
 ) -> None:
     """Build TensorRT plans for this machine, skipping those that are current."""
-    from sam3_triton.convert import delivery, plans
+    from sam3_triton.export import plans
+    from sam3_triton.provision import delivery
     from sam3_triton.server import repository
 
     phrases = baked_phrases(whole, prompt, max_objects)

@@ -32,7 +32,7 @@ def doctor(
     """Say what works on this machine, how to mend the rest, and which runtimes will run."""
     from sam3_triton.doctor.examine import examine, examine_for_docker, outlooks
     from sam3_triton.doctor.system import describe
-    from sam3_triton.gpus import find_driver
+    from sam3_triton.host.gpus import find_driver
 
     driver = find_driver()
     findings = examine_for_docker(driver) if docker else examine(checkpoint, driver)

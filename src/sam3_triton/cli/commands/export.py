@@ -34,7 +34,7 @@ def export(
     force: Force = False,
 ) -> None:
     """Write the four stages as ONNX files, with the tokenizer and the reference's answers."""
-    from sam3_triton.convert import delivery
+    from sam3_triton.provision import delivery
 
     phrases = baked_phrases(whole, prompt, max_objects)
     if whole and stage:

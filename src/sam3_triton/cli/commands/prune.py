@@ -5,7 +5,7 @@ from typing import Annotated
 
 from typer import Option
 
-from sam3_triton import cache
+from sam3_triton.host import cache
 
 
 def prune(

@@ -5,13 +5,13 @@ from typing import Annotated
 
 from typer import Option
 
-from sam3_triton import keys
 from sam3_triton.cli import options as shared
 from sam3_triton.contract import MAX_IMAGES
 from sam3_triton.deployment import DEFAULT_CHECKPOINT, ModelOptions
 from sam3_triton.errors import require_extra
+from sam3_triton.host import keys
 from sam3_triton.limits import Limits
-from sam3_triton.server.options import ServeOptions
+from sam3_triton.server.shared.options import ServeOptions
 
 _USUAL = ServeOptions()
 

@@ -14,7 +14,7 @@ from sam3_triton.cli import options
 from sam3_triton.contract import MAX_IMAGES
 from sam3_triton.deployment import DEFAULT_CHECKPOINT, ModelOptions
 from sam3_triton.errors import InvalidInput, SetupError, require_extra
-from sam3_triton.gpus import usable_gpus
+from sam3_triton.host.gpus import usable_gpus
 from sam3_triton.prompts import parse_phrases
 
 _STATUS = {"passed": 0, "failed": 1, "unverified": 3}  # 2 is a mistake in the command
@@ -51,7 +51,7 @@ def verify(
     Exits with 1 if they differ by more than the precision allows, and with 3 if there was nothing
     to compare with.
     """
-    from sam3_triton.convert.parity import process, samples, verdicts
+    from sam3_triton.verify import process, samples, verdicts
 
     paths = [str(path) for path in images or ()]
     phrases = list(dict.fromkeys(phrase for text in prompt or () for phrase in parse_phrases(text)))
@@ -68,8 +68,8 @@ def verify(
             require_extra("build", "Verifying a server", "torch", "tokenizers", "ftfy", "scipy")
         report = process.run(process.Job(None, url, reference, device, paths, phrases))
     else:
-        from sam3_triton.convert import whole_model
-        from sam3_triton.convert.artifacts import materialise
+        from sam3_triton.provision import whole_model
+        from sam3_triton.provision.materials import materialise
 
         name, plugins = (
             checkpoint or DEFAULT_CHECKPOINT,
@@ -103,7 +103,7 @@ def verify(
 
 def _as_served(model: ModelOptions) -> ModelOptions:
     """The runtime `auto` is the one that `sam3 serve` would take on this machine."""
-    from sam3_triton.server.installation import Installation
+    from sam3_triton.server.shared.installation import Installation
 
     if model.runtime == "auto" and model.device != "cpu" and (gpus := len(usable_gpus())):
         with suppress(SetupError, ImportError):  # no server is installed

@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Argument, Exit, Option
 
 from sam3_triton.cli import asking, options
+from sam3_triton.draw.lettering import printable
 from sam3_triton.errors import InvalidInput, require_extra
-from sam3_triton.lettering import printable
 from sam3_triton.outputs import check_output
 from sam3_triton.request import Options, Request
 

@@ -8,11 +8,11 @@ from starlette.exceptions import HTTPException
 
 from sam3_triton.errors import ServerUnavailable
 from sam3_triton.server.http import segment, v2
-from sam3_triton.server.http.admission import Admission
 from sam3_triton.server.http.backend import Backend
 from sam3_triton.server.http.docs import add_docs
-from sam3_triton.server.http.failures import failure
+from sam3_triton.server.http.intake import Admission
 from sam3_triton.server.http.middleware import KeyRequired, Recorded
+from sam3_triton.server.http.statuses import failure
 from sam3_triton.server.http.upstream import Upstream
 
 _PROMETHEUS = "text/plain; version=0.0.4; charset=utf-8"

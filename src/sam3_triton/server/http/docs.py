@@ -8,8 +8,8 @@ from fastapi import FastAPI, HTTPException, Response
 from fastapi.openapi.docs import get_swagger_ui_html
 from fastapi.responses import FileResponse, RedirectResponse
 
-from sam3_triton.server.http.failures import Failure
 from sam3_triton.server.http.infer_body import InferRequest
+from sam3_triton.server.http.statuses import Failure
 
 _ASSETS = ("swagger-ui-bundle.js", "swagger-ui.css", "favicon.png")
 

@@ -12,9 +12,9 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from starlette.exceptions import HTTPException
 from tritonclient.utils import triton_to_np_dtype
 
-from sam3_triton.client.kserve import JSON_LENGTH
 from sam3_triton.errors import InvalidInput
 from sam3_triton.limits import Limits
+from sam3_triton.protocol.kserve import JSON_LENGTH
 
 MAX_JSON_BYTES = 16_000_000
 LONGEST_WAIT = 3600.0  # seconds; most callers set their deadline by hanging up

@@ -20,10 +20,10 @@ from sam3_triton.limits import Limits
 from sam3_triton.prompts import Prompt, as_prompts, parse_boxes, parse_prompts
 from sam3_triton.request import Options, Request
 from sam3_triton.server.http import form
-from sam3_triton.server.http.admission import Admission, while_wanted
 from sam3_triton.server.http.backend import Backend
-from sam3_triton.server.http.failures import documented
+from sam3_triton.server.http.intake import Admission, while_wanted
 from sam3_triton.server.http.schema import Answer, SegmentForm
+from sam3_triton.server.http.statuses import documented
 from sam3_triton.server.http.tiling import TiledCall
 from sam3_triton.server.http.upstream import Upstream
 from sam3_triton.workflows.tiles import count_tiles
@@ -180,7 +180,7 @@ def _picture(question: Request, found: Detections, asked: SegmentForm, limits: L
 
 
 def _with_polygons(found: Detections, asked: SegmentForm) -> str:
-    from sam3_triton.polygons import from_rle
+    from sam3_triton.masks.polygons import from_rle
 
     result = found.to_dict()
     for entry in (*result["detections"], *result.get("semantic", ())):

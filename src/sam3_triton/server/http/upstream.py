@@ -5,16 +5,15 @@ import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from sam3_triton import wire
-from sam3_triton.client import kserve
-from sam3_triton.client.kserve import JSON_LENGTH
 from sam3_triton.contract import PIPELINE
 from sam3_triton.detections import Detections
 from sam3_triton.errors import InvalidInput, ServerError, ServerUnavailable
+from sam3_triton.protocol import kserve, plain
+from sam3_triton.protocol.kserve import JSON_LENGTH
 from sam3_triton.request import Request
-from sam3_triton.server import tickets
 from sam3_triton.server.http.backend import Backend
 from sam3_triton.server.http.loopback import Reply, exchange
+from sam3_triton.server.shared import tickets
 
 
 class Upstream:
@@ -45,12 +44,12 @@ class Upstream:
         return reply
 
     async def segment(self, request: Request, request_id: str) -> Detections:
-        head, contents = kserve.write_http(wire.encode_request(request), request_id)
+        head, contents = kserve.write_http(plain.encode_request(request), request_id)
         reply = await self.infer(f"/v2/models/{PIPELINE}/infer", head, *contents)
         if reply.status != 200:
             kind = {400: InvalidInput, 503: ServerUnavailable}.get(reply.status, ServerError)
             raise kind(json.loads(reply.body)["error"])
-        return wire.decode_detections(kserve.read_http(reply.headers, reply.body), request)
+        return plain.decode_detections(kserve.read_http(reply.headers, reply.body), request)
 
 
 @contextmanager

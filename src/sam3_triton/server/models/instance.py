@@ -10,9 +10,9 @@ import numpy as np
 import torch
 
 from sam3_triton import images
-from sam3_triton.server.configs import GPU_GROUP
-from sam3_triton.server.installation import check_numpy
-from sam3_triton.server.settings import Settings
+from sam3_triton.artifacts.configs import GPU_GROUP
+from sam3_triton.server.shared.installation import check_numpy
+from sam3_triton.server.shared.settings import Settings
 
 
 def set_up(arguments: Mapping[str, str]) -> tuple[Settings, torch.device]:

@@ -8,20 +8,20 @@ from typing import Any
 
 from torch import is_tensor
 
-from sam3_triton import compact, wire
 from sam3_triton.errors import DeadlineExceeded, ServerUnavailable
 from sam3_triton.pipeline import Pipeline
+from sam3_triton.protocol import compact, plain
 from sam3_triton.runners import Runner, bls, open_runner
 from sam3_triton.runners.base import only_queues
 from sam3_triton.runners.published import adapt
-from sam3_triton.server.backlog import waiting_requests
 from sam3_triton.server.models import instance
 from sam3_triton.server.models.admission import Admission
 from sam3_triton.server.models.heap import Heap
 from sam3_triton.server.models.metrics import Metrics
 from sam3_triton.server.models.replies import Job, Replies
 from sam3_triton.server.models.workers import Workers
-from sam3_triton.server.settings import Supervision
+from sam3_triton.server.shared.backlog import waiting_requests
+from sam3_triton.server.shared.settings import Supervision
 
 
 class TritonPythonModel:
@@ -94,7 +94,7 @@ class TritonPythonModel:
                 self._warm_up()
             tensors = {tensor.name(): self._array(tensor) for tensor in request.inputs()}
             job.size = sum(tensor.nbytes for tensor in tensors.values() if not is_tensor(tensor))
-            job.form = compact if compact.INPUT.name in tensors else wire
+            job.form = compact if compact.INPUT.name in tensors else plain
             job.request = job.form.decode_request(tensors, self._settings.limits)
         except Exception as error:
             self._replies.send(job, error)

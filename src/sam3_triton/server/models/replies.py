@@ -11,7 +11,6 @@ from typing import Any
 
 import triton_python_backend_utils as pb_utils
 
-from sam3_triton import wire
 from sam3_triton.detections import Answer
 from sam3_triton.errors import (
     DeadlineExceeded,
@@ -20,10 +19,11 @@ from sam3_triton.errors import (
     Sam3Error,
     ServerUnavailable,
 )
-from sam3_triton.server import tickets
+from sam3_triton.protocol import plain
 from sam3_triton.server.models.metrics import Metrics
-from sam3_triton.server.pulse import PulseWriter
-from sam3_triton.server.settings import PROBE_ID, Supervision
+from sam3_triton.server.shared import tickets
+from sam3_triton.server.shared.pulse import PulseWriter
+from sam3_triton.server.shared.settings import PROBE_ID, Supervision
 
 log = logging.getLogger(__name__)
 _REFUSALS = (
@@ -41,7 +41,7 @@ class Job:
     ticket: str | None
     request: Any = None  # once it has been read
     size: int = 0  # the bytes that Triton copied
-    form: Any = wire  # or `compact`: the answer takes the request's
+    form: Any = plain  # or `compact`: the answer takes the request's
     started: float = field(default_factory=time.perf_counter)
 
     @classmethod

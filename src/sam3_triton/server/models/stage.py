@@ -8,12 +8,12 @@ import torch
 import triton_python_backend_utils as pb_utils
 from torch import Tensor
 
+from sam3_triton.artifacts.signature import typed
 from sam3_triton.contract import axis_ranges, stage_specs
 from sam3_triton.errors import InvalidInput
 from sam3_triton.runners import bls, open_runner
 from sam3_triton.server.models import instance
 from sam3_triton.server.models.metrics import Metrics
-from sam3_triton.signature import typed
 
 log = logging.getLogger(__name__)
 

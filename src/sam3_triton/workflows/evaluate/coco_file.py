@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from sam3_triton import rle
 from sam3_triton.errors import InvalidInput
+from sam3_triton.masks import rle
 from sam3_triton.workflows.classes.tree import tidy
 from sam3_triton.workflows.evaluate.dataset import (
     ANY_SIZE,

@@ -9,8 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, ImageDraw
 
-from sam3_triton import rle
 from sam3_triton.errors import InvalidInput
+from sam3_triton.masks import rle
 from sam3_triton.workflows.classes.forms import numbered_names, read_tree
 from sam3_triton.workflows.classes.tree import Node, read_text, tidy
 from sam3_triton.workflows.evaluate.dataset import (

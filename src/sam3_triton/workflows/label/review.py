@@ -12,8 +12,9 @@ from operator import itemgetter
 import numpy as np
 from PIL import Image
 
-from sam3_triton import draw, rle
+from sam3_triton import draw
 from sam3_triton.detections import Detections
+from sam3_triton.masks import rle
 from sam3_triton.workflows.label.labeller import Unusable
 from sam3_triton.workflows.label.sources import Page
 from sam3_triton.workflows.label.store import Entry

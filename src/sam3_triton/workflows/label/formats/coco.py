@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from sam3_triton import polygons
+from sam3_triton.masks import polygons
 from sam3_triton.workflows.label.formats.base import Add, Dataset, Item, JsonList, Writer, to_json
 from sam3_triton.workflows.label.formats.pictures import place_image
 from sam3_triton.workflows.label.store import Entry, Store

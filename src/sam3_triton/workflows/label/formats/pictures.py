@@ -12,7 +12,7 @@ from PIL import ExifTags, Image
 
 from sam3_triton import draw
 from sam3_triton.detections import Detections
-from sam3_triton.spans import Spans
+from sam3_triton.masks.spans import Spans
 from sam3_triton.workflows.label.formats.base import (
     Add,
     Dataset,

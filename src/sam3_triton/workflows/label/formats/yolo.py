@@ -7,8 +7,8 @@ from typing import BinaryIO
 
 import numpy as np
 
-from sam3_triton import polygons
 from sam3_triton.detections import Detections
+from sam3_triton.masks import polygons
 from sam3_triton.workflows.label.formats.base import Add, Dataset, Item, Writer
 from sam3_triton.workflows.label.formats.pictures import copy_upright
 from sam3_triton.workflows.label.layout import YOLO_IMAGES, YOLO_LABELS

@@ -1,1 +1,0 @@
-"""Comparing a deployment, or a running server, with the reference."""

@@ -1,0 +1,1 @@
+"""Making ONNX files and TensorRT plans."""

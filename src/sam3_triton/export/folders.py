@@ -1,0 +1,175 @@
+"""Folders of ONNX files or plans, which stand in for a checkpoint."""
+
+import logging
+from contextlib import suppress
+from dataclasses import replace
+from importlib.util import find_spec
+from pathlib import Path
+
+from sam3_triton.artifacts.manifest import BUILD, EXPORT, TOKENIZER, WHOLE, Entry, Manifest, Recipe
+from sam3_triton.artifacts.onnx_header import read_header
+from sam3_triton.artifacts.tensors import file_tensors, shape_of
+from sam3_triton.contract import DECODER, STAGES, TEXT, VISION, ModelSpec, StageSpec, axis_ranges
+from sam3_triton.errors import CheckpointError
+from sam3_triton.export.bundle import Bundle, Graph
+from sam3_triton.host import files
+from sam3_triton.host.cache import cache_dir
+from sam3_triton.host.child import run_in_child
+from sam3_triton.outputs import write_text
+
+log = logging.getLogger(__name__)
+
+PATCH = 14
+
+
+def holds_weights(folder: Path) -> bool:
+    return (folder / "config.json").exists() and any(folder.glob("model*.safetensors"))
+
+
+def holds_onnx(folder: Path) -> bool:
+    return any((folder / name).exists() for name in (EXPORT, *(f"{s}.onnx" for s in STAGES)))
+
+
+def holds_plans(folder: Path) -> bool:
+    return (folder / BUILD).exists()
+
+
+def open_onnx(folder: Path) -> Bundle:
+    """An export of ours, or files with no manifest, whose types and sizes are read from them."""
+    if not (folder / EXPORT).exists():
+        return _open_bare(folder)
+    manifest = Manifest.read(folder / EXPORT)
+    graphs = {}
+    for name, entry in _entries(folder, manifest).items():
+        if not entry.damage(folder):
+            graphs[name] = Graph(folder, entry.recipe, entry.tensors)
+        elif name == WHOLE:
+            raise CheckpointError(f"in {folder}, {entry.damage(folder)}: export it again")
+        else:  # people simplify or quantise a file in place
+            graphs[name] = _read_graph(folder, name, manifest.model, published=False)
+    return Bundle(manifest.model, folder / TOKENIZER, graphs)
+
+
+def open_plans(folder: Path) -> Bundle:
+    """As the manifest has them. Whether they suit this machine is for the caller to see."""
+    manifest = Manifest.read(folder / BUILD)
+    entries = _entries(folder, manifest)
+    graphs = {name: Graph(folder, entry.recipe, entry.tensors) for name, entry in entries.items()}
+    return Bundle(manifest.model, folder / TOKENIZER, graphs, published=manifest.published)
+
+
+def source_of(plans: Bundle) -> Bundle | None:
+    """ONNX files of the same weights, size and precision: beside the plans, or where they were."""
+    graphs = {}
+    for name, plan in plans.graphs.items():
+        recipe = replace(plan.recipe, tensorrt="", gpu="", profiles={}, plugins={})
+        for folder in (plan.folder, *([Path(plan.entry.source)] if plan.entry else [])):
+            with suppress(CheckpointError):
+                graph = open_onnx(folder).graphs.get(name)
+                if graph is not None and replace(graph.recipe, graph=recipe.graph) == recipe:
+                    graphs[name] = graph
+                    break
+    return replace(plans, graphs=graphs) if len(graphs) == len(plans.graphs) else None
+
+
+def four_stages(bundle: Bundle, folder: Path) -> Bundle:
+    """All that it takes to answer requests, or an error."""
+    if missing := [stage for stage in STAGES if stage not in bundle.graphs]:
+        hint = "; its whole-model graph is for programs of your own" * (WHOLE in bundle.graphs)
+        raise CheckpointError(f"{folder} lacks {', '.join(missing)}{hint}")
+    if not bundle.tokenizer.is_file():
+        raise CheckpointError(f"{folder} lacks {TOKENIZER}: copy it from the checkpoint")
+    return replace(bundle, graphs={stage: bundle.graphs[stage] for stage in STAGES})
+
+
+def _entries(folder: Path, manifest: Manifest) -> dict[str, Entry]:
+    """Graphs of different origins would run together, and give nonsense."""
+    origin = (manifest.model.fingerprint, manifest.model.image_size)
+    entries = {n: manifest.graphs[n] for n in (*STAGES, WHOLE) if n in manifest.graphs}
+    recipes = {name: entry.recipe for name, entry in entries.items() if name != WHOLE}
+    if stale := [name for name, made in recipes.items() if (made.checkpoint, made.size) != origin]:
+        raise CheckpointError(
+            f"in {folder}, {', '.join(stale)} came from another checkpoint or size than the rest: "
+            "write all four stages again"
+        )
+    return entries
+
+
+def _open_bare(folder: Path) -> Bundle:
+    paths = {stage: folder / f"{stage}.onnx" for stage in STAGES}
+    if missing := [path.name for path in paths.values() if not path.is_file()]:
+        raise CheckpointError(f"{folder} lacks {', '.join(missing)}")
+    headers = {stage: read_header(path) for stage, path in paths.items()}
+
+    def size(*places: tuple[str, str, int]) -> int | None:
+        """The first of these axes that a file fixes."""
+        for stage, name, axis in places:
+            port = (headers[stage].inputs | headers[stage].outputs).get(name)
+            dims = port.dims or [] if port else []
+            if axis < len(dims) and isinstance(found := dims[axis], int):
+                return found
+        return None
+
+    # Where no file gives a size, it is SAM 3's own.
+    usual = ModelSpec()
+    grid = size((DECODER, "fpn_feat_2", 2), (VISION, "fpn_feat_2", 2))
+    image_size = size((VISION, "images", 2)) or (grid or usual.grid) * PATCH
+    outputs = ("pred_logits", "pred_boxes", "pred_masks")
+    spec = ModelSpec(
+        image_size=image_size,
+        grid=grid or image_size // PATCH,
+        width=size((DECODER, "fpn_feat_2", 1), (VISION, "fpn_feat_2", 1)) or usual.width,
+        queries=size(*((DECODER, name, 1) for name in outputs)) or 0,
+        text_length=size((TEXT, "input_ids", 1)) or usual.text_length,
+        name=folder.name,
+        fingerprint=files.short_hash(*map(_content_hash, paths.values())),
+    )
+    published = "mask_ranks" not in headers[DECODER].inputs
+    if not spec.queries:
+        spec = replace(spec, queries=_count_queries(paths[DECODER], spec, published))
+    graphs = {stage: _read_graph(folder, stage, spec, published) for stage in STAGES}
+    return Bundle(spec, folder / TOKENIZER, graphs, published=published)
+
+
+def _count_queries(path: Path, spec: ModelSpec, published: bool) -> int:
+    """Traced files often leave every output size open. One run on zeros tells."""
+    memo = cache_dir("headers", f"{_content_hash(path)}-queries")
+    if not memo.exists():
+        if find_spec("onnxruntime") is None:
+            return ModelSpec().queries
+        tensors = file_tensors(path, DECODER, spec, published)
+        run_in_child("the trial run", f"{__name__}:write_query_count", path, tensors, spec, memo)
+    return int(memo.read_text())
+
+
+def write_query_count(path: Path, tensors: StageSpec, spec: ModelSpec, memo: Path) -> None:
+    """The child process's part."""
+    import numpy as np
+    import onnxruntime
+
+    onnxruntime.set_default_logger_severity(3)
+    sizes = {axis: sizes.opt for axis, sizes in axis_ranges(spec).items()}
+    zeros = {
+        x.name: np.zeros(shape_of(x, sizes), x.dtype) for x in tensors.inputs if not x.optional
+    }
+    try:
+        session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
+        count = session.run(["pred_logits"], zeros)[0].shape[1]
+    except Exception as error:  # a graph may well suit TensorRT and not the CPU
+        count = ModelSpec().queries
+        log.warning("Taking %s to have %d queries: a trial run failed (%s).", path, count, error)
+    write_text(memo, str(count))
+
+
+def _read_graph(folder: Path, stage: str, spec: ModelSpec, published: bool) -> Graph:
+    path = folder / f"{stage}.onnx"
+    precision = read_header(path).precision
+    recipe = Recipe(spec.fingerprint, spec.image_size, precision, _content_hash(path))
+    return Graph(folder, recipe, file_tensors(path, stage, spec, published))
+
+
+def _content_hash(path: Path) -> str:
+    parts = [path, *(path.parent / name for name in read_header(path).weight_files)]
+    if missing := [part for part in parts if not part.is_file()]:
+        raise CheckpointError(f"{path.name} keeps its weights in {missing[0]}, which is missing")
+    return files.short_hash(*map(files.digest, parts))

@@ -1,0 +1,1 @@
+"""This machine: its cache, GPUs, compiler, ports, keys and child processes."""

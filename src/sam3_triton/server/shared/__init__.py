@@ -1,0 +1,1 @@
+"""What the supervisor, the HTTP port and the models inside Triton must agree on."""

@@ -1,1 +1,0 @@
-"""ONNX files and plans on disk: their manifests and their tensors. Nothing here needs torch."""

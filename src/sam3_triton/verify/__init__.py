@@ -1,0 +1,1 @@
+"""Comparing a runtime or a server with the reference."""

@@ -1,0 +1,182 @@
+"""Whole comparisons, in this process, which then holds transformers and a CUDA context."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
+from pathlib import Path
+from typing import Literal
+
+import torch
+
+from sam3_triton.artifacts.manifest import ANSWERS, answers_beside
+from sam3_triton.artifacts.toolkit import find_toolkit
+from sam3_triton.client import Client
+from sam3_triton.client.address import Address
+from sam3_triton.contract import STAGES
+from sam3_triton.deployment import Deployment
+from sam3_triton.errors import CheckpointError, InvalidInput, SetupError
+from sam3_triton.host.failures import failing
+from sam3_triton.network.checkpoint import Checkpoint
+from sam3_triton.pipeline import Pipeline
+from sam3_triton.prompts import as_prompts
+from sam3_triton.provision.materials import exported_folder
+from sam3_triton.request import ModelInfo
+from sam3_triton.runners import Runner, open_runner
+from sam3_triton.runners.grpc import GrpcRunner
+from sam3_triton.runners.published import PublishedRunner, adapt
+from sam3_triton.verify import checks, stored_answers
+from sam3_triton.verify.bounds import DETECTIONS, bounds_for
+from sam3_triton.verify.expected import Questions, from_reference, from_runner
+from sam3_triton.verify.hosted import hosting
+from sam3_triton.verify.report import Check, Report
+from sam3_triton.verify.samples import Sample, drawn_scenes, usual_samples
+from sam3_triton.verify.stored_answers import StoredAnswers
+
+_NO_REFERENCE = (
+    "There are no weights, and no reference answers for these pictures: name the weights with "
+    "`sam3 verify --reference`, or export again."
+)
+_NO_STAGES = "Stages are compared one by one only over gRPC, with TensorRT or --split."
+
+
+def verify_deployment(
+    deployment: Deployment,
+    samples: Sequence[Sample] = (),
+    reference: str | None = None,
+    runner: Runner | None = None,
+) -> Report:
+    """`reference` names a checkpoint, an export or a build; by default, the deployment's own."""
+    info, notes = deployment.info(), list[str]()
+    source: Checkpoint | StoredAnswers | None
+    if reference is not None:
+        source = _open_reference(reference, info, samples, notes)
+    elif deployment.weights:
+        source = Checkpoint.at(Path(deployment.weights), info.size)
+    else:
+        source = None if samples else _stored_for(info, answers_beside(deployment))
+    if source is None:
+        notes.append(_NO_REFERENCE)
+        samples = [*drawn_scenes(), *samples]
+    samples = source.samples if isinstance(source, StoredAnswers) else samples or usual_samples()
+    questions = Questions(samples, deployment.spec, deployment.tokenizer, deployment.max_batch)
+
+    expected = None
+    if isinstance(source, Checkpoint):
+        expected = from_reference(questions, source.folder, deployment.device)
+    with nullcontext(runner) if runner else _opened(deployment) as opened:
+        runner, found = adapt(opened, deployment), list[Check]()
+        if expected is None:
+            with failing("running the model"):
+                expected = from_runner(questions, runner)
+            found += checks.liveliness_checks(expected)
+        if isinstance(source, StoredAnswers):
+            expected = expected._replace(answers=list(source.answers), reference="stored")
+        bounds, pipeline = bounds_for(info), Pipeline(runner, deployment, image_cache_mb=0)
+        found += checks.stage_checks(runner, expected, bounds, deployment.published)
+        found.sort(key=lambda check: STAGES.index(check.stage))
+        found += checks.detection_checks(
+            pipeline, samples, expected.answers, bounds[DETECTIONS], runner.device
+        )
+        if source is None and all(check.passed for check in found):
+            notes += checks.blindness_note(pipeline, samples[0])
+    return Report(info, source is not None, found, [*notes, *expected.notes], expected.reference)
+
+
+def verify_server(
+    url: str, samples: Sequence[Sample] = (), reference: str | None = None, device: str = "auto"
+) -> Report:
+    """`reference` is by default the checkpoint that the server names. `device` is where it runs."""
+    with ExitStack() as stack:
+        client = stack.enter_context(Client(url))
+        info, notes, found = client.info(), list[str](), list[Check]()
+        bounds = bounds_for(info)
+        source: Checkpoint | StoredAnswers | None
+        if reference is None:
+            source = _servers_reference(info)
+        else:
+            source = _open_reference(reference, info, samples, notes)
+        samples = samples or usual_samples()
+        if source is None:
+            notes.append(_NO_REFERENCE)
+            found += checks.consistency_checks(client, samples, bounds[DETECTIONS])
+            if all(check.passed for check in found):
+                notes += checks.blindness_note(client, drawn_scenes()[0])
+            return Report(info, False, found, notes, None)
+        if isinstance(source, StoredAnswers):
+            found += checks.detection_checks(
+                client, source.samples, source.answers, bounds[DETECTIONS], torch.device("cpu")
+            )
+            return Report(info, True, found, notes, "stored")
+
+        stages = None
+        if (info.split or info.runtime == "tensorrt") and not Address.parse(url).is_http:
+            stages = stack.enter_context(GrpcRunner(url))
+        else:
+            notes.append(_NO_STAGES)
+        place = _reference_device(device)
+        batch = stages.max_batch if stages else 0
+        questions = Questions(samples, source.spec, str(source.tokenizer_file), batch)
+        expected = from_reference(questions, source.folder, place)
+        if stages:
+            runner = PublishedRunner(stages) if stages.published else stages
+            found += checks.stage_checks(runner, expected, bounds, stages.published)
+        found += checks.detection_checks(
+            client, samples, expected.answers, bounds[DETECTIONS], torch.device(place)
+        )
+    return Report(info, True, found, [*notes, *expected.notes], expected.reference)
+
+
+def store_answers(path: Path, model: Deployment, phrases: Sequence[str] = ()) -> None:
+    """The reference's answers on the usual pictures: to these phrases, or to the usual prompts."""
+    samples = usual_samples()
+    if phrases:
+        samples = [sample._replace(prompts=as_prompts(list(phrases))) for sample in samples]
+    questions = Questions(samples, model.spec, model.tokenizer, 0)
+    expected = from_reference(questions, Path(model.weights), model.device)
+    stored_answers.write(path, model.spec, samples, expected.answers)
+
+
+@contextmanager
+def _opened(deployment: Deployment) -> Iterator[Runner]:
+    if deployment.runtime == "tensorrt" and not find_toolkit().module:
+        with hosting(deployment) as url, GrpcRunner(url) as remote:
+            yield remote
+    else:
+        with failing("loading the model"):
+            runner = open_runner(deployment)
+        yield runner
+
+
+def _reference_device(choice: str) -> Literal["cpu", "cuda"]:
+    if choice != "cpu" and torch.cuda.is_available():
+        return "cuda"
+    if choice == "cuda":
+        raise SetupError("the device is cuda, but PyTorch sees no GPU; `sam3 doctor` says why")
+    return "cpu"
+
+
+def _stored_for(info: ModelInfo, path: Path) -> StoredAnswers | None:
+    return stored_answers.find(path, info.fingerprint, info.size)
+
+
+def _open_reference(
+    name: str, info: ModelInfo, own: Sequence[Sample], notes: list[str]
+) -> Checkpoint | StoredAnswers:
+    if (folder := exported_folder(name)) is not None:
+        if own:
+            raise InvalidInput(f"your own images need weights to compare with; {name} has none")
+        if (stored := _stored_for(info, folder / ANSWERS)) is None:
+            raise InvalidInput(f"{name} has no weights, and no reference answers for this model")
+        return stored
+    checkpoint = Checkpoint.open(name, info.size)
+    if checkpoint.spec.fingerprint != info.fingerprint:
+        notes.append(f"Nothing shows that {info.checkpoint} was made from the weights in {name}.")
+    return checkpoint
+
+
+def _servers_reference(info: ModelInfo) -> Checkpoint | None:
+    """The weights that the server names, if the very same ones can be had here."""
+    try:
+        checkpoint = Checkpoint.open(info.checkpoint, info.size)
+        return checkpoint if checkpoint.spec.fingerprint == info.fingerprint else None
+    except (CheckpointError, InvalidInput):
+        return None

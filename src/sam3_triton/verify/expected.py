@@ -1,0 +1,116 @@
+"""The answers to compare with: the reference's or, without one, a runner's own at batch 1."""
+
+import gc
+import logging
+from collections.abc import Callable, Sequence
+from functools import partial
+from itertools import cycle, islice
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+import numpy as np
+import torch
+from PIL import Image
+
+from sam3_triton.contract import DECODER, GEOMETRY, STAGES, TEXT, VISION, ModelSpec, Precision
+from sam3_triton.deployment import Deployment
+from sam3_triton.errors import SetupError
+from sam3_triton.pipeline.phrases import WITHOUT_TEXT
+from sam3_triton.pipeline.prompting import box_tensors
+from sam3_triton.pipeline.tokenizer import Tokenizer
+from sam3_triton.prompts import Prompt
+from sam3_triton.runners.base import Runner
+from sam3_triton.runners.pytorch import TorchRunner
+from sam3_triton.verify import reference
+from sam3_triton.verify.reference import Call, Tensors
+from sam3_triton.verify.samples import Sample, largest_prompts
+
+log = logging.getLogger(__name__)
+
+Calls = dict[str, Call]  # by stage
+
+
+class Questions(NamedTuple):
+    samples: Sequence[Sample]
+    spec: ModelSpec
+    tokenizer: str
+    max_batch: int  # 0 where the stages cannot be called one by one
+
+
+class Expected(NamedTuple):
+    cases: dict[str, Calls]
+    answers: list[Tensors]  # the decoder's outputs for each sample's prompts
+    reference: str | None = None  # as in a Report
+    notes: Sequence[str] = ()
+
+
+def from_reference(questions: Questions, weights: Path, device: Literal["cpu", "cuda"]) -> Expected:
+    """The model is gone from the GPU on return, so the two never have to fit there together."""
+
+    def on(device: Literal["cpu", "cuda"]) -> Expected:
+        try:
+            model = reference.load_reference(weights, questions.spec.image_size, device)
+        except SetupError as missing:
+            return _from_modules(questions, weights, device)._replace(notes=[f"{missing}."])
+        expected = _expect(questions, partial(reference.reference_stages, model))
+        return expected._replace(reference="transformers")
+
+    try:
+        return on(device)
+    except torch.OutOfMemoryError:
+        log.warning("The reference does not fit on the GPU: running it on the CPU, for minutes.")
+        return on("cpu")
+    finally:
+        gc.collect()
+        torch.cuda.empty_cache()
+
+
+def _from_modules(questions: Questions, weights: Path, device: Literal["cpu", "cuda"]) -> Expected:
+    """Not independent of what it checks, but it has no kernel, export or rounding of ours."""
+    exact: dict[str, Precision] = dict.fromkeys(STAGES, "fp32")
+    plain = Deployment("torch", questions.spec, device, exact, questions.tokenizer, str(weights))
+    with reference.without_tf32():
+        return from_runner(questions, TorchRunner(plain, STAGES))._replace(reference="modules")
+
+
+def from_runner(questions: Questions, runner: Runner) -> Expected:
+    return _expect(questions, partial(_own_stages, runner))
+
+
+def _expect(questions: Questions, answer: Callable[[Tensors], Calls]) -> Expected:
+    tokenizer = Tokenizer(questions.tokenizer, questions.spec.text_length)
+
+    def ask(samples: Sequence[Sample], prompts: Sequence[Prompt]) -> Calls:
+        pixels = [model_input(sample.image, questions.spec.image_size) for sample in samples]
+        tokens = tokenizer.encode([prompt.text or WITHOUT_TEXT for prompt in prompts])
+        inputs = box_tensors([prompt.boxes for prompt in prompts], *samples[0].image.size)
+        inputs |= zip(reference.TOKENS, tokens, strict=True)
+        return answer(inputs | {"images": torch.stack(pixels)})
+
+    first, cases = questions.samples[0], {}
+    if questions.max_batch:
+        batch = list(islice(cycle(questions.samples), questions.max_batch))
+        cases["batch 1"] = ask([first], first.prompts[:1])
+        cases["largest"] = ask(batch, largest_prompts(first))
+    answers = [ask([sample], sample.prompts)[DECODER].outputs for sample in questions.samples]
+    return Expected(cases, answers)
+
+
+def model_input(image: Image.Image, size: int) -> torch.Tensor:
+    """Written apart from the pipeline's own, which it is there to check."""
+    pixels = np.array(image.resize((size, size), Image.Resampling.BILINEAR))
+    return torch.from_numpy(pixels).permute(2, 0, 1) / 127.5 - 1
+
+
+def _own_stages(runner: Runner, inputs: Tensors) -> Calls:
+    def run(stage: str, given: Tensors) -> Tensors:
+        return {name: tensor.cpu() for name, tensor in runner.run(stage, given).items()}
+
+    pyramids = [run(VISION, {"images": image}) for image in inputs["images"].split(1)]
+    coarsest = {name: pyramids[0][name] for name in reference.PYRAMID[2:]}
+    answers = []
+    for prompt in reference.prompt_rows(inputs):
+        encoded = run(TEXT, {name: prompt[name] for name in reference.TOKENS})
+        encoded |= run(GEOMETRY, {name: prompt[name] for name in reference.BOXES} | coarsest)
+        answers.append(encoded | run(DECODER, pyramids[0] | reference.join_prompt(encoded)))
+    return reference.stage_calls(inputs, pyramids, answers)

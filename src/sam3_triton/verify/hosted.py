@@ -1,0 +1,67 @@
+"""Plans in a tritonserver of their own, where TensorRT has no Python bindings to run them with."""
+
+import os
+import shutil
+import socket
+import subprocess
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+from sam3_triton.artifacts import configs
+from sam3_triton.deployment import Deployment
+from sam3_triton.errors import SetupError
+from sam3_triton.host.child import die_with_parent
+from sam3_triton.host.failures import failure
+
+_LOAD_TIMEOUT = 600.0
+
+
+@contextmanager
+def hosting(deployment: Deployment) -> Iterator[str]:
+    """Gives its gRPC address."""
+    program = shutil.which(os.environ.get("SAM3_TRITONSERVER") or "tritonserver")
+    if program is None:
+        raise SetupError(
+            "checking a plan needs TensorRT's Python bindings, or a tritonserver on the PATH"
+        )
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    with ExitStack() as stack:
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="sam3-plans-")))
+        log = stack.enter_context(tempfile.TemporaryFile("w+", errors="replace"))
+        _write_repository(folder, deployment)
+        command = [program, f"--model-repository={folder}", "--log-info=false"]
+        command += ["--allow-http=false", "--allow-metrics=false"]
+        command += ["--grpc-address=127.0.0.1", f"--grpc-port={port}"]
+        if deployment.plugins:
+            command.append(f"--backend-config=tensorrt,plugins={';'.join(deployment.plugins)}")
+        triton = subprocess.Popen(
+            command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, preexec_fn=die_with_parent
+        )
+        stack.callback(triton.wait)
+        stack.callback(triton.kill)
+
+        # Triton listens only once its models are loaded, and exits if one of them cannot be.
+        deadline = time.monotonic() + _LOAD_TIMEOUT
+        while not _listens(port):
+            if triton.poll() is not None or time.monotonic() > deadline:
+                log.seek(0)
+                raise failure(f"Triton could not load the plans:\n{log.read()[-3000:]}")
+            time.sleep(0.2)
+        yield f"127.0.0.1:{port}"
+
+
+def _write_repository(folder: Path, deployment: Deployment) -> None:
+    for stage in deployment.files:
+        (folder / stage / "1").mkdir(parents=True)
+        (folder / stage / "1" / "model.plan").symlink_to(deployment.files[stage])
+        text = configs.to_text(configs.stage_config(deployment, stage))
+        (folder / stage / "config.pbtxt").write_text(text)
+
+
+def _listens(port: int) -> bool:
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0

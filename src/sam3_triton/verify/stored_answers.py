@@ -1,0 +1,89 @@
+"""The reference's answers as a file, which lets an export or a build be checked without weights.
+
+A safetensors file. For each picture it holds a PNG and, for each prompt, every query's box and
+logit, best first, and the masks of the best.
+"""
+
+import io
+import json
+from collections.abc import Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from PIL import Image
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+
+from sam3_triton.artifacts.manifest import NewerFormat
+from sam3_triton.contract import ModelSpec
+from sam3_triton.errors import CheckpointError
+from sam3_triton.outputs import replacing
+from sam3_triton.prompts import Box, Prompt
+from sam3_triton.verify.reference import Tensors
+from sam3_triton.verify.samples import Sample
+from sam3_triton.verify.stage_errors import BEST
+
+FORMAT = 1
+_KEPT = ("pred_masks", "pred_boxes", "pred_logits", "presence_logits")
+
+
+class StoredAnswers(NamedTuple):
+    samples: Sequence[Sample]
+    answers: Sequence[Tensors]
+
+
+def write(
+    path: Path, spec: ModelSpec, samples: Sequence[Sample], answers: Sequence[Tensors]
+) -> None:
+    tensors: Tensors = {}
+    listed = []
+    for number, (sample, answer) in enumerate(zip(samples, answers, strict=True)):
+        sample.image.save(png := io.BytesIO(), "PNG")
+        picture = torch.frombuffer(bytearray(png.getvalue()), dtype=torch.uint8)
+        kept = _best_first(answer) | {"png": picture}
+        tensors |= {f"{number}.{name}": tensor.contiguous() for name, tensor in kept.items()}
+        prompts = [{"text": x.text, "boxes": list(map(asdict, x.boxes))} for x in sample.prompts]
+        listed.append({"name": sample.name, "prompts": prompts})
+    about = {"format": FORMAT, "fingerprint": spec.fingerprint, "size": spec.image_size}
+    with replacing(path) as partial:
+        save_file(tensors, partial, {"sam3": json.dumps(about | {"samples": listed})})
+
+
+def find(path: Path, fingerprint: str, size: int) -> StoredAnswers | None:
+    """Nothing unless the file is there, and is for this very model."""
+    if not path.exists():
+        return None
+    samples, answers = [], []
+    try:
+        with safe_open(path, "pt") as file:
+            about = json.loads(file.metadata()["sam3"])
+            if about["format"] > FORMAT:
+                raise NewerFormat(f"a later sam3-triton has written {path}: upgrade")
+            if (about["fingerprint"], about["size"]) != (fingerprint, size):
+                return None
+            for number, entry in enumerate(about["samples"]):
+                png = io.BytesIO(file.get_tensor(f"{number}.png").numpy().tobytes())
+                prompts = [
+                    Prompt(x["text"], [Box(**box) for box in x["boxes"]]) for x in entry["prompts"]
+                ]
+                samples.append(Sample(entry["name"], Image.open(png).copy(), tuple(prompts)))
+                answers.append({name: file.get_tensor(f"{number}.{name}") for name in _KEPT})
+        return StoredAnswers(samples, answers)
+    except (SafetensorError, OSError, ValueError, LookupError, TypeError) as error:
+        raise CheckpointError(
+            f"the reference answers in {path} are damaged ({error}): copy or export them again"
+        ) from None
+
+
+def _best_first(answer: Tensors) -> Tensors:
+    order = answer["pred_logits"].argsort(dim=1, descending=True, stable=True)
+    rows = torch.arange(len(order))[:, None]
+    limit = torch.finfo(torch.float16).max
+    return {
+        "pred_masks": answer["pred_masks"][rows, order[:, :BEST]].clamp(-limit, limit).half(),
+        "pred_boxes": answer["pred_boxes"][rows, order],
+        "pred_logits": answer["pred_logits"][rows, order],
+        "presence_logits": answer["presence_logits"].clone(),
+    }
