@@ -5,11 +5,14 @@ from sam3_triton.detections import Detections
 from sam3_triton.errors import (
     AuthenticationError,
     DeadlineExceeded,
+    InvalidImage,
     InvalidInput,
+    InvalidPrompt,
     Overloaded,
     Sam3Error,
     ServerError,
     ServerUnavailable,
+    Unsupported,
 )
 from sam3_triton.exemplars import Exemplar
 from sam3_triton.prompts import Box, Prompt
@@ -22,10 +25,13 @@ __all__ = [
     "DeadlineExceeded",
     "Detections",
     "Exemplar",
+    "InvalidImage",
     "InvalidInput",
+    "InvalidPrompt",
     "Overloaded",
     "Prompt",
     "Sam3Error",
     "ServerError",
     "ServerUnavailable",
+    "Unsupported",
 ]

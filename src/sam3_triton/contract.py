@@ -1,9 +1,10 @@
-"""Each stage's tensor names, types, shapes and size ranges.
+"""What a model can do: its tasks, their stages, and all that is known of each stage's tensors.
 
-Export, plan building, `config.pbtxt` and the runners all read this table.
+Export, plan building, `config.pbtxt`, the runners and the pipeline all read these two tables.
 """
 
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple
 
 Precision = Literal["fp32", "fp16", "bf16"]
@@ -12,13 +13,15 @@ VISION = "vision-encoder"
 TEXT = "text-encoder"
 GEOMETRY = "geometry-encoder"
 DECODER = "decoder"
-STAGES = (VISION, TEXT, GEOMETRY, DECODER)
+DETECTOR = (VISION, TEXT, GEOMETRY, DECODER)
+DETECT = "detect"
 PIPELINE = "pipeline"
 
 MAX_IMAGES = 4  # in one vision call, by default
 MAX_PROMPTS = 8  # in one call of the other stages; longer lists are chunked
 MAX_BOXES = 32  # in one prompt
 PADDING_LABEL = -10  # marks a row of `input_boxes` that holds no box
+LARGE = "large"  # a type: float16 in an FP16 model, else float32, since NumPy has no bfloat16
 
 
 @dataclass(frozen=True)
@@ -35,17 +38,27 @@ class ModelSpec:
 
 
 class Range(NamedTuple):
+    """An axis whose size varies."""
+
     min: int
     opt: int
     max: int
+    # For export. Above 1 and all different, or the tracer would take axes for fixed or for equal.
+    example: int = 0
+    one_more_than: str = ""  # of an axis that only outputs have
 
 
 @dataclass(frozen=True)
 class TensorSpec:
+    """The fields that are not compared say what it means. Manifests do not store those."""
+
     name: str
-    dtype: str  # NumPy's name for it
-    dims: tuple[int | str, ...]  # a string names an axis of `axis_ranges`
+    dtype: str  # NumPy's name for it, or LARGE
+    dims: tuple[int | str, ...]  # a string is one of `fixed_sizes`, or an axis of `axis_ranges`
     optional: bool = False
+    # It holds indexes, and this output has an entry for each. Left out, it means all of them.
+    picks: str = field(default="", compare=False, repr=False)
+    ours_only: bool = field(default=False, compare=False, repr=False)  # others' files lack it
 
 
 @dataclass(frozen=True)
@@ -54,6 +67,8 @@ class StageSpec:
     inputs: tuple[TensorSpec, ...]
     outputs: tuple[TensorSpec, ...]
     batched: bool  # whether Triton may join requests along the first axis
+    module: str = field(default="", compare=False)  # takes a Config and Weights
+    attends_to_image: bool = field(default=False, compare=False)  # costly for each of its rows
 
     @property
     def input_names(self) -> list[str]:
@@ -63,81 +78,149 @@ class StageSpec:
     def output_names(self) -> list[str]:
         return [tensor.name for tensor in self.outputs]
 
+    @property
+    def row_inputs(self) -> list[str]:
+        """Those with an entry for each row of the outputs. The rows share all others."""
+        return [x.name for x in self.inputs if x.dims[0] == self.outputs[0].dims[0]]
 
-def axis_ranges(spec: ModelSpec, max_images: int = MAX_IMAGES) -> dict[str, Range]:
-    """The smallest, usual and largest size of each named axis."""
-    text = spec.text_length
+
+@dataclass(frozen=True)
+class TaskSpec:
+    stages: tuple[str, ...]
+    request: str  # its subclass of `request.Request`
+    handler: str  # its subclass of `pipeline.job.Handler`
+    weights: str = ""  # a checkpoint can do it if it has tensors with this prefix
+
+
+def fixed_sizes(spec: ModelSpec) -> dict[str, int]:
     return {
-        "images": Range(1, 1, max_images),
-        "prompts": Range(1, 1, MAX_PROMPTS),
-        "boxes": Range(1, 1, MAX_BOXES),
-        "geometry_tokens": Range(2, 2, MAX_BOXES + 1),
-        "prompt_tokens": Range(text, text + 2, text + MAX_BOXES + 1),
-        "masks": Range(1, min(32, spec.queries), spec.queries),
+        "size": spec.image_size,
+        "grid": spec.grid,
+        "grid*2": spec.grid * 2,
+        "grid*4": spec.grid * 4,
+        "width": spec.width,
+        "queries": spec.queries,
+        "text": spec.text_length,
     }
 
 
+def axis_ranges(spec: ModelSpec, max_images: int = MAX_IMAGES) -> dict[str, Range]:
+    text = spec.text_length
+    return {
+        "images": Range(1, 1, max_images, example=2),
+        "prompts": Range(1, 1, MAX_PROMPTS, example=3),
+        "boxes": Range(1, 1, MAX_BOXES, example=5),
+        "geometry_tokens": Range(2, 2, MAX_BOXES + 1, one_more_than="boxes"),
+        "prompt_tokens": Range(text, text + 2, text + MAX_BOXES + 1, example=41),
+        "masks": Range(1, min(32, spec.queries), spec.queries, example=7),
+    }
+
+
+def pyramid(rows: int | str) -> tuple[TensorSpec, ...]:
+    """An image's features."""
+    sides = {
+        "fpn_feat_0": "grid*4",
+        "fpn_feat_1": "grid*2",
+        "fpn_feat_2": "grid",
+        "fpn_pos_2": "grid",
+    }
+    return tuple(TensorSpec(name, LARGE, (rows, "width", x, x)) for name, x in sides.items())
+
+
+_ROWS = (
+    StageSpec(
+        VISION,
+        (TensorSpec("images", "float32", ("images", 3, "size", "size")),),
+        pyramid("images"),
+        batched=True,
+        module="sam3_triton.network.vision:VisionEncoder",
+        attends_to_image=True,
+    ),
+    StageSpec(
+        TEXT,
+        (
+            TensorSpec("input_ids", "int64", ("prompts", "text")),
+            TensorSpec("attention_mask", "int64", ("prompts", "text")),
+        ),
+        (
+            TensorSpec("text_features", "float32", ("prompts", "text", "width")),
+            TensorSpec("text_mask", "bool", ("prompts", "text")),
+        ),
+        batched=True,
+        module="sam3_triton.network.text:TextEncoder",
+    ),
+    StageSpec(
+        GEOMETRY,
+        (
+            TensorSpec("input_boxes", "float32", ("prompts", "boxes", 4)),
+            TensorSpec("input_boxes_labels", "int64", ("prompts", "boxes")),
+            *pyramid(1)[2:],
+        ),
+        (
+            TensorSpec("geometry_features", "float32", ("prompts", "geometry_tokens", "width")),
+            TensorSpec("geometry_mask", "bool", ("prompts", "geometry_tokens")),
+        ),
+        batched=False,
+        module="sam3_triton.network.geometry:GeometryEncoder",
+    ),
+    StageSpec(
+        DECODER,
+        (
+            *pyramid(1),
+            TensorSpec("prompt_features", "float32", ("prompts", "prompt_tokens", "width")),
+            TensorSpec("prompt_mask", "bool", ("prompts", "prompt_tokens")),
+            # Of the queries, sorted best first.
+            TensorSpec("mask_ranks", "int64", ("masks",), True, picks="pred_masks", ours_only=True),
+        ),
+        (
+            TensorSpec("pred_masks", LARGE, ("prompts", "masks", "grid*4", "grid*4")),
+            TensorSpec("pred_boxes", "float32", ("prompts", "queries", 4)),
+            TensorSpec("pred_logits", "float32", ("prompts", "queries")),
+            TensorSpec("presence_logits", "float32", ("prompts", 1)),
+            TensorSpec("semantic_seg", LARGE, ("prompts", 1, "grid*4", "grid*4"), ours_only=True),
+        ),
+        batched=False,
+        module="sam3_triton.network.decoder:Decoder",
+        attends_to_image=True,
+    ),
+)
+STAGES = {stage.name: stage for stage in _ROWS}
+TASKS = {
+    DETECT: TaskSpec(
+        DETECTOR, "sam3_triton.request:DetectRequest", "sam3_triton.pipeline.detect:Detect"
+    ),
+}
+
+
 def stage_specs(spec: ModelSpec, precision: Precision = "fp32") -> dict[str, StageSpec]:
-    # NumPy has no bfloat16, so only FP16 narrows the large tensors between stages.
-    large = "float16" if precision == "fp16" else "float32"
-    size, grid, width, text = spec.image_size, spec.grid, spec.width, spec.text_length
+    """Every stage, with this model's sizes and types.
 
-    def pyramid(batch: int | str) -> tuple[TensorSpec, ...]:
-        scales = {"fpn_feat_0": 4, "fpn_feat_1": 2, "fpn_feat_2": 1, "fpn_pos_2": 1}
-        return tuple(
-            TensorSpec(name, large, (batch, width, grid * scale, grid * scale))
-            for name, scale in scales.items()
-        )
+    >>> stage_specs(ModelSpec(), "fp16")["vision-encoder"].inputs[0].dims
+    ('images', 3, 1008, 1008)
+    """
+    sizes = fixed_sizes(spec)
+    types = {LARGE: "float16" if precision == "fp16" else "float32"}
 
-    stages = (
-        StageSpec(
-            VISION,
-            (TensorSpec("images", "float32", ("images", 3, size, size)),),
-            pyramid("images"),
-            batched=True,
-        ),
-        StageSpec(
-            TEXT,
-            (
-                TensorSpec("input_ids", "int64", ("prompts", text)),
-                TensorSpec("attention_mask", "int64", ("prompts", text)),
-            ),
-            (
-                TensorSpec("text_features", "float32", ("prompts", text, width)),
-                TensorSpec("text_mask", "bool", ("prompts", text)),
-            ),
-            batched=True,
-        ),
-        StageSpec(
-            GEOMETRY,
-            (
-                TensorSpec("input_boxes", "float32", ("prompts", "boxes", 4)),
-                TensorSpec("input_boxes_labels", "int64", ("prompts", "boxes")),
-                *pyramid(1)[2:],
-            ),
-            (
-                TensorSpec("geometry_features", "float32", ("prompts", "geometry_tokens", width)),
-                TensorSpec("geometry_mask", "bool", ("prompts", "geometry_tokens")),
-            ),
-            batched=False,
-        ),
-        StageSpec(
-            DECODER,
-            (
-                *pyramid(1),
-                TensorSpec("prompt_features", "float32", ("prompts", "prompt_tokens", width)),
-                TensorSpec("prompt_mask", "bool", ("prompts", "prompt_tokens")),
-                # Which of the queries, sorted best first, get a mask. Left out: all of them.
-                TensorSpec("mask_ranks", "int64", ("masks",), optional=True),
-            ),
-            (
-                TensorSpec("pred_masks", large, ("prompts", "masks", grid * 4, grid * 4)),
-                TensorSpec("pred_boxes", "float32", ("prompts", spec.queries, 4)),
-                TensorSpec("pred_logits", "float32", ("prompts", spec.queries)),
-                TensorSpec("presence_logits", "float32", ("prompts", 1)),
-                TensorSpec("semantic_seg", large, ("prompts", 1, grid * 4, grid * 4)),
-            ),
-            batched=False,
-        ),
-    )
-    return {stage.name: stage for stage in stages}
+    def sized(tensor: TensorSpec) -> TensorSpec:
+        dims = tuple(sizes.get(str(dim), dim) for dim in tensor.dims)
+        return replace(tensor, dtype=types.get(tensor.dtype, tensor.dtype), dims=dims)
+
+    return {
+        name: replace(x, inputs=tuple(map(sized, x.inputs)), outputs=tuple(map(sized, x.outputs)))
+        for name, x in STAGES.items()
+    }
+
+
+def tasks_of(stages: Collection[str]) -> tuple[str, ...]:
+    """Those that these stages are enough for."""
+    return tuple(name for name, task in TASKS.items() if set(task.stages) <= set(stages))
+
+
+def stages_of(tasks: Iterable[str]) -> tuple[str, ...]:
+    needed = {stage for name in tasks for stage in TASKS[name].stages}
+    return tuple(stage for stage in STAGES if stage in needed)
+
+
+def is_published(decoder_inputs: Collection[str]) -> bool:
+    """Whether a decoder with these inputs is one that others have exported."""
+    return any(x.ours_only and x.name not in decoder_inputs for x in STAGES[DECODER].inputs)

@@ -3,7 +3,7 @@
 from dataclasses import asdict, dataclass, field
 from typing import Any, Literal, get_args
 
-from sam3_triton.contract import MAX_IMAGES, STAGES, ModelSpec, Precision
+from sam3_triton.contract import MAX_IMAGES, VISION, ModelSpec, Precision, tasks_of
 from sam3_triton.errors import InvalidInput
 from sam3_triton.request import ModelInfo
 
@@ -45,7 +45,7 @@ class Deployment:
     runtime: Runtime
     spec: ModelSpec
     device: Literal["cpu", "cuda"]
-    precisions: dict[str, Precision]  # by stage: the gate may make one of them safer
+    precisions: dict[str, Precision]  # of each stage that it has: the gate may make one safer
     tokenizer: str
     weights: str = ""  # the checkpoint's folder; empty where only exported files are at hand
     files: dict[str, str] = field(default_factory=dict)  # each stage's ONNX file or plan
@@ -56,9 +56,17 @@ class Deployment:
     verdict: str = ""  # the gate's: "passed" or "unverified"; empty where it has not run
 
     @property
+    def stages(self) -> tuple[str, ...]:
+        return tuple(self.precisions)
+
+    @property
+    def tasks(self) -> tuple[str, ...]:
+        return tasks_of(self.stages)
+
+    @property
     def precision(self) -> str:
         """`fp16`, or `fp16 (decoder fp32)` where stages differ."""
-        names = [self.precisions[stage] for stage in STAGES]
+        names = list(self.precisions.values())
         usual = max(names, key=names.count)
         notes = [f"{stage} {name}" for stage, name in self.precisions.items() if name != usual]
         notes += ["backbone fp8"] * self.fp8
@@ -74,6 +82,8 @@ class Deployment:
             device=self.device,
             size=self.spec.image_size,
             verdict=self.verdict,
+            tasks=self.tasks,
+            precisions={**self.precisions, **({VISION: "fp8"} if self.fp8 else {})},
         )
 
     def to_dict(self) -> dict[str, Any]:

@@ -1,9 +1,11 @@
 """The answer to one request."""
 
 import json
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterable
+from dataclasses import dataclass, field, fields, replace
 from importlib.util import find_spec
-from typing import TYPE_CHECKING, Any, NamedTuple
+from itertools import accumulate, chain
+from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -16,22 +18,69 @@ if TYPE_CHECKING:
     import supervision
 
 
+class Column(NamedTuple):
+    """Marks a field of the answer. Indexing, merging and both codecs follow from it."""
+
+    kind: str  # NumPy's name for an array's type; or text, masks, exemplars or json
+    dims: tuple[int | str, ...]
+    tensor: str = ""  # its name among the plain tensors, if not the field's own
+
+    @property
+    def is_array(self) -> bool:
+        return self.kind in np.sctypeDict
+
+
 @dataclass(frozen=True, eq=False)
 class Detections:
-    """Objects, best first. Index like an array: `found[found.scores > 0.8]`, `found["bus"]`."""
+    """Objects, best first. Boxes are xyxy, in pixels of the upright image. Index like an array.
+
+    >>> found = client.segment(demo.SAMPLE, ["circle", "ring"])
+    >>> sure = found[found.scores > 0.8]
+    >>> set(sure["ring"].labels)
+    {'ring'}
+    """
 
     width: int
     height: int
-    boxes: NDArray[np.float32]  # [objects, 4], xyxy, pixels of the upright image
-    scores: NDArray[np.float32]  # [objects]
-    prompt_indexes: NDArray[np.int32]  # [objects]
-    prompt_labels: list[str]  # [prompts]
-    best_scores: NDArray[np.float32]  # [prompts], also where it is below the threshold
-    rles: list[str] | None = field(default=None, repr=False)  # [objects], COCO `counts`
-    semantic_rles: list[str] | None = field(default=None, repr=False)  # [prompts]
-    warnings: list[str] = field(default_factory=list)
-    timings: dict[str, float] = field(default_factory=dict)  # milliseconds
-    exemplars: list[Exemplar] = field(default_factory=list, repr=False)  # [prompts], on request
+    boxes: Annotated[NDArray[np.float32], Column("float32", ("objects", 4))]
+    scores: Annotated[NDArray[np.float32], Column("float32", ("objects",))]
+    prompt_indexes: Annotated[NDArray[np.int32], Column("int32", ("objects",))]
+    prompt_labels: Annotated[list[str], Column("text", ("prompts",))]
+    # Also where it is below the threshold.
+    best_scores: Annotated[NDArray[np.float32], Column("float32", ("prompts",))]
+    # COCO's `counts`.
+    rles: Annotated[list[str] | None, Column("masks", ("objects",), "masks")] = field(
+        default=None, repr=False
+    )
+    semantic_rles: Annotated[list[str] | None, Column("masks", ("prompts",), "semantic_masks")] = (
+        field(default=None, repr=False)
+    )
+    warnings: Annotated[list[str], Column("text", ("warnings",))] = field(default_factory=list)
+    # In milliseconds.
+    timings: Annotated[dict[str, float], Column("json", (1,))] = field(default_factory=dict)
+    exemplars: Annotated[list[Exemplar], Column("exemplars", ("prompts",))] = field(
+        default_factory=list, repr=False
+    )
+
+    @classmethod
+    def merge(cls, answers: Iterable["Detections"]) -> "Detections":
+        """Several answers about one image as one, with all their prompts in turn.
+
+        >>> answers = [client.segment(demo.SAMPLE, phrase) for phrase in ("circle", "ring")]
+        >>> Detections.merge(answers).prompt_labels
+        ['circle', 'ring']
+        """
+        parts = list(answers)
+        if len(sizes := {(part.width, part.height) for part in parts}) != 1:
+            raise InvalidInput(f"give answers about one image; these have {len(sizes)} sizes")
+        firsts = accumulate((len(part.prompt_labels) for part in parts[:-1]), initial=0)
+        parts = [
+            replace(part, prompt_indexes=part.prompt_indexes + np.int32(first))
+            for part, first in zip(parts, firsts, strict=True)
+        ]
+        joined = {name: _joined(name, [getattr(x, name) for x in parts]) for name in COLUMNS}
+        found = cls(*sizes.pop(), **joined)
+        return found[np.argsort(-found.scores, kind="stable")]
 
     @property
     def labels(self) -> list[str]:
@@ -39,7 +88,11 @@ class Detections:
 
     @property
     def areas(self) -> NDArray[np.int64]:
-        """The pixels in each mask."""
+        """The pixels in each mask.
+
+        >>> bool((found.areas == [found.mask(n).sum() for n in range(len(found))]).all())
+        True
+        """
         return np.array([rle.area(counts) for counts in self._require_rles()], np.int64)
 
     def __len__(self) -> int:
@@ -53,26 +106,37 @@ class Detections:
                 raise KeyError(f"no prompt is labelled {index!r}; there are {self.prompt_labels}")
             index = np.array([label == index for label in self.labels], bool)
         rows = np.atleast_1d(np.arange(len(self))[index])  # type: ignore[index]
-        return replace(
-            self,
-            boxes=self.boxes[rows],
-            scores=self.scores[rows],
-            prompt_indexes=self.prompt_indexes[rows],
-            rles=None if self.rles is None else [self.rles[row] for row in rows],
-        )
+        taken: dict[str, Any] = {
+            name: values[rows] if column.is_array else [values[row] for row in rows]
+            for name, column in COLUMNS.items()
+            if column.dims[0] == "objects" and (values := getattr(self, name)) is not None
+        }
+        return replace(self, **taken)
 
     def mask(self, index: int) -> NDArray[np.bool_]:
-        """One object's mask, H x W."""
+        """One object's mask.
+
+        >>> found.mask(0).shape == (found.height, found.width)
+        True
+        """
         return rle.decode(self._require_rles()[index], self.height, self.width)
 
     def semantic_mask(self, prompt_index: int) -> NDArray[np.bool_]:
-        """Every pixel that matches one prompt, H x W."""
+        """Every pixel that matches one prompt, H x W.
+
+        >>> client.segment(demo.SAMPLE, "ring", semantic=True).semantic_mask(0).dtype
+        dtype('bool')
+        """
         if self.semantic_rles is None:
             raise InvalidInput("there are no semantic masks: ask with semantic=True")
         return rle.decode(self.semantic_rles[prompt_index], self.height, self.width)
 
     def one_label_each(self) -> "Detections":
-        """Where several prompts found the same object, keep only the best-scoring one."""
+        """Where several prompts found the same object, keep only the best-scoring one.
+
+        >>> len(Detections.merge([found, found]).one_label_each()) == len(found)
+        True
+        """
         return self[self.distinct_rows()]
 
     def distinct_rows(self) -> NDArray[np.int_]:
@@ -90,7 +154,11 @@ class Detections:
         return order[doubles.distinct([rles[row] for row in order], may_match)]
 
     def to_dict(self) -> dict[str, Any]:
-        """What `to_json` writes."""
+        """What `to_json` writes.
+
+        >>> list(found.to_dict()["detections"][0])
+        ['label', 'score', 'box', 'mask']
+        """
         size = [self.height, self.width]
         objects: list[dict[str, Any]] = [
             {"label": label, "score": round(score, 5), "box": [round(value, 2) for value in box]}
@@ -111,11 +179,19 @@ class Detections:
         return result
 
     def to_json(self) -> str:
-        """The text that `sam3 segment --json` prints."""
+        """The text that `sam3 segment --json` prints.
+
+        >>> json.loads(found.to_json()) == found.to_dict()
+        True
+        """
         return json.dumps(self.to_dict())
 
     def to_supervision(self) -> "supervision.Detections":
-        """For supervision's annotators and datasets. It holds every mask as H x W pixels."""
+        """For supervision's annotators and datasets. It holds every mask as H x W pixels.
+
+        >>> len(found.to_supervision()) == len(found)
+        True
+        """
         if find_spec("supervision") is None:
             raise SetupError("to_supervision needs supervision. Run: pip install supervision")
         import supervision
@@ -139,16 +215,23 @@ class Detections:
         return self.rles
 
 
-class Answer(NamedTuple):
-    """`Detections` whose masks are still bytes: making strings of them only copies them."""
+COLUMNS: dict[str, Column] = {
+    item.name: column._replace(tensor=column.tensor or item.name)
+    for item in fields(Detections)
+    for column in getattr(item.type, "__metadata__", ())
+}
 
-    found: Detections
-    masks: list[memoryview] | None = None  # in place of `found.rles`
 
-    def detections(self) -> Detections:
-        if self.masks is None:
-            return self.found
-        return replace(self.found, rles=list(map(rle.as_text, self.masks)))
+def _joined(name: str, parts: list[Any]) -> Any:
+    kind = COLUMNS[name].kind
+    had = {bool(part) if kind == "exemplars" else part is not None for part in parts}
+    if len(had) > 1:
+        raise InvalidInput(f"only some of the answers have {COLUMNS[name].tensor}: ask all alike")
+    if kind == "json":
+        return {key: sum(part.get(key, 0) for part in parts) for key in chain(*parts)}
+    if parts[0] is None:
+        return None
+    return np.concatenate(parts) if COLUMNS[name].is_array else list(chain(*parts))
 
 
 def box_iou(first: NDArray[Any], second: NDArray[Any]) -> NDArray[np.float64]:

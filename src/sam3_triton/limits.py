@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, fields
 
 from sam3_triton.contract import MAX_BOXES
-from sam3_triton.errors import InvalidInput
+from sam3_triton.errors import InvalidImage, InvalidInput, InvalidPrompt
 from sam3_triton.prompts import Prompt
 
 LONGEST_SIDE = 65_535  # JPEG's own limit. Resizing and mask encoding grow with a side's length
@@ -28,12 +28,12 @@ class Limits:
 
     def check_pixels(self, width: int, height: int) -> None:
         if width * height > self.max_pixels:
-            raise InvalidInput(
+            raise InvalidImage(
                 f"the image has {width * height:,} pixels ({width} x {height}); "
                 f"the limit is {self.max_pixels:,}"
             )
         if max(width, height) > LONGEST_SIDE:
-            raise InvalidInput(
+            raise InvalidImage(
                 f"the image is {width} x {height}; the limit is {LONGEST_SIDE:,} pixels a side"
             )
 
@@ -46,8 +46,8 @@ class Limits:
         if count > self.max_prompts:
             raise InvalidInput(f"the request has {count} prompts; the limit is {self.max_prompts}")
 
-    def check_box_count(self, prompt_number: int, count: int) -> None:
+    def check_box_count(self, number: int, count: int) -> None:
         if count > self.max_boxes:
-            raise InvalidInput(
-                f"prompt {prompt_number} has {count} boxes; the limit is {self.max_boxes}"
+            raise InvalidPrompt(
+                f"prompt {number} has {count} boxes; the limit is {self.max_boxes}", number
             )

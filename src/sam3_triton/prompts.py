@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from numbers import Real
 
-from sam3_triton.errors import InvalidInput
+from sam3_triton.errors import InvalidInput, InvalidPrompt
 from sam3_triton.exemplars import Exemplar
 
 BOX_LABEL = "object"  # of what a prompt without text finds
@@ -84,6 +84,10 @@ class Prompt:
         object.__setattr__(self, "text", text.strip())
         object.__setattr__(self, "boxes", boxes)
 
+    def clipped(self, width: int, height: int) -> "Prompt":
+        boxes = [box.clipped(width, height) for box in self.boxes]
+        return replace(self, boxes=boxes) if boxes else self
+
     @property
     def label(self) -> str:
         return self.text or (self.exemplar.label if self.exemplar else "") or BOX_LABEL
@@ -108,7 +112,9 @@ def as_prompts(prompts: Prompts) -> tuple[Prompt, ...]:
         if prompt.text or prompt.exemplar or any(box.positive for box in prompt.boxes):
             continue
         fault = "has only negative boxes" if prompt.boxes else "is empty (0 tokens, 0 boxes)"
-        raise InvalidInput(f"prompt {number} {fault}; give it text or at least 1 positive box")
+        raise InvalidPrompt(
+            f"prompt {number} {fault}; give it text or at least 1 positive box", number
+        )
     return result
 
 
@@ -150,11 +156,20 @@ def parse_boxes(texts: str | Iterable[str]) -> list[Box]:
     return boxes
 
 
-def parse_prompts(phrases: Iterable[str], boxes: Iterable[str] = ()) -> tuple[Prompt, ...]:
-    """Prompts from any number of `--prompt` and `--boxes` values. Each phrase gets every box."""
-    phrases = [phrases] if isinstance(phrases, str) else phrases
-    texts = dict.fromkeys(phrase for text in phrases for phrase in parse_phrases(text))
+def parse_prompts(
+    phrases: Iterable[str], boxes: Iterable[str] = (), exemplars: Iterable[Exemplar] = ()
+) -> tuple[Prompt, ...]:
+    """From `--prompt` and `--boxes` values. Each phrase gets every box; the exemplars come last.
+
+    >>> [(p.text, len(p.boxes)) for p in parse_prompts(["cat,dog"], ["neg:0,0,9,9"])]
+    [('cat', 1), ('dog', 1)]
+    """
     examples = parse_boxes(boxes)
-    if not texts and examples:
-        return as_prompts(Prompt(boxes=examples))
-    return as_prompts([Prompt(text, examples) for text in texts])
+    texts = all_phrases(phrases) or [""] * bool(examples)
+    return as_prompts([*(Prompt(text, examples) for text in texts), *exemplars])
+
+
+def all_phrases(values: Iterable[str] | None) -> list[str]:
+    """Those of any number of `--prompt` values, each once."""
+    values = [values] if isinstance(values, str) else values or ()
+    return list(dict.fromkeys(phrase for text in values for phrase in parse_phrases(text)))

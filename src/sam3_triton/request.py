@@ -1,68 +1,114 @@
-"""One question to the model, the same in process and on the wire."""
+"""One question to the model, the same in process and on the wire.
+
+An option is declared here once. Its check, both codecs and the HTTP form follow from its field.
+"""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
-from numbers import Integral
-from typing import Any, Protocol, TypedDict, Unpack
+from dataclasses import KW_ONLY, dataclass, field, fields, replace
+from functools import cache
+from numbers import Integral, Real
+from pkgutil import resolve_name
+from typing import Annotated, Any, ClassVar, NamedTuple, Protocol, Self, get_args
 
-from sam3_triton import images
+from sam3_triton import images, tracebacks
+from sam3_triton.contract import DETECT, TASKS
 from sam3_triton.detections import Detections
 from sam3_triton.errors import InvalidInput
 from sam3_triton.exemplars import Exemplar
-from sam3_triton.prompts import Box, Prompt, Prompts, as_prompts, check_conf
+from sam3_triton.prompts import BOX_LABEL, Box, Prompt, Prompts, as_prompts, check_conf
 
 
-class Options(TypedDict, total=False):
-    """The keyword arguments of every `segment`. `Request` has their defaults and meanings."""
+class Option(NamedTuple):
+    """Marks a field that is a `bool`, a `float`, or an `int | None` that counts from 1.
 
-    conf: float
-    group_similar: bool
-    masks: bool
-    semantic: bool
-    max_detections: int | None
-    one_label: bool
-    use_cache: bool
+    A client leaves out what is at its default, so a default is part of the protocol.
+    """
+
+    help: str = ""  # none for one that only the package itself sets
+    tensor: str = ""  # its name among the plain tensors, if not the field's own
+    kind: type = bool  # these two are filled in from the field
+    default: Any = None
 
 
 @dataclass(frozen=True, eq=False)
 class Request:
-    # A file's bytes, or H x W x 3 uint8 pixels. Inside the server these may be on the GPU.
+    """What the requests of all tasks have."""
+
+    task: ClassVar[str]
+    # A file's bytes, or H x W x 3 uint8 pixels, which may be on a GPU.
     image: bytes | Any = field(repr=False)
+    _: KW_ONLY
+    use_cache: Annotated[bool, Option("Reuse and keep image and text features.")] = True
+
+    def __post_init__(self) -> None:
+        for name, option in options_of(type(self)).items():
+            object.__setattr__(self, name, _checked(name, getattr(self, name), option.kind))
+
+
+@dataclass(frozen=True, eq=False)
+class DetectRequest(Request):
+    task = DETECT
     prompts: tuple[Prompt, ...]
-    conf: float = 0.5  # keep objects that score above this
-    group_similar: bool = False  # boxes without text mean "all like this", not "this object"
-    masks: bool = True
-    semantic: bool = False  # add one mask of every matching pixel for each prompt
-    max_detections: int | None = None  # keep the best so many, over all prompts
-    one_label: bool = False  # an object that several prompts find keeps only its best label
-    use_cache: bool = True  # reuse and keep image and text features
-    make_exemplars: bool = False  # also return each prompt's boxes as an `Exemplar`
+    _: KW_ONLY
+    conf: Annotated[float, Option("Keep objects that score above this, from 0 to 1.")] = 0.5
+    group_similar: Annotated[bool, Option("Boxes without text find all like them.")] = False
+    masks: Annotated[bool, Option("Return each object's mask.", "return_masks")] = True
+    semantic: Annotated[
+        bool, Option("Add one mask of every matching pixel for each prompt.", "return_semantic")
+    ] = False
+    max_detections: Annotated[int | None, Option("Keep only the best so many objects.")] = None
+    one_label: Annotated[
+        bool, Option("An object that several prompts find keeps its best label.")
+    ] = False
+    make_exemplars: Annotated[bool, Option(tensor="return_exemplars")] = False
 
     def __post_init__(self) -> None:
         check_conf(self.conf)
-        for name in ("group_similar", "masks", "semantic", "one_label", "use_cache"):
-            if isinstance(value := getattr(self, name), str):  # "false" would count as true
-                raise InvalidInput(f"{name} is {value!r}; it must be True or False")
-        most = self.max_detections
-        if most is not None and (not isinstance(most, Integral) or most < 1):
-            raise InvalidInput(f"max_detections is {most!r}; it must be a whole number from 1")
+        super().__post_init__()
         if self.make_exemplars and not all(any(b.positive for b in p.boxes) for p in self.prompts):
             raise InvalidInput("an exemplar needs at least 1 positive box")
 
     @classmethod
-    def of(cls, image: images.ImageLike, prompts: Prompts, **options: Unpack[Options]) -> "Request":
+    def of(cls, image: images.ImageLike, prompts: Prompts, **options: Any) -> Self:
         return cls(images.read(image), as_prompts(prompts), **options)
 
     @classmethod
-    def for_exemplar(cls, image: images.ImageLike, boxes: Box | Sequence[Box]) -> "Request":
-        prompts = as_prompts(Prompt(boxes=boxes))  # type: ignore[arg-type]
-        return cls(
-            images.read(image), prompts, group_similar=True, masks=False, make_exemplars=True
-        )
+    def for_exemplar(cls, image: images.ImageLike, boxes: Box | Sequence[Box]) -> Self:
+        prompt = Prompt(boxes=boxes)  # type: ignore[arg-type]
+        return cls.of(image, prompt, group_similar=True, masks=False, make_exemplars=True)
 
     @property
     def thresholds(self) -> list[float]:
         return [self.conf if prompt.conf is None else prompt.conf for prompt in self.prompts]
+
+
+@cache
+def request_type(task: str) -> type[Request]:
+    return resolve_name(TASKS[task].request)
+
+
+@cache
+def options_of(kind: Any) -> dict[str, Option]:
+    """Of a type of request, by field."""
+    found = {}
+    for item in fields(kind):
+        for option in getattr(item.type, "__metadata__", ()):
+            declared = get_args(item.type)[0]
+            plain = (get_args(declared) or [declared])[0]
+            found[item.name] = Option(option.help, option.tensor or item.name, plain, item.default)
+    return found
+
+
+def _checked(name: str, value: Any, kind: type) -> Any:
+    """As a plain Python value: NumPy's are no JSON."""
+    if kind is bool and not isinstance(value, str):  # "false" would count as true
+        return bool(value)
+    if kind is float and isinstance(value, Real):
+        return float(value)
+    if kind is int and (value is None or (isinstance(value, Integral) and int(value) > 0)):
+        return value and int(value)
+    wanted = {bool: "True or False", float: "a number", int: "a whole number from 1"}[kind]
+    raise InvalidInput(f"{name} is {value!r}; it must be {wanted}")
 
 
 @dataclass(frozen=True)
@@ -73,21 +119,38 @@ class ModelInfo:
     fingerprint: str  # equal for equal weights
     runtime: str
     split: bool
-    precision: str
+    precision: str  # for people to read
     device: str
     size: int
     verdict: str = ""  # the parity gate's
+    tasks: tuple[str, ...] = (DETECT,)
+    precisions: dict[str, str] = field(default_factory=dict, hash=False)  # by stage
+
+    @classmethod
+    def from_dict(cls, raw: dict[str, Any]) -> Self:
+        """A later release may say more."""
+        info = cls(**{item.name: raw[item.name] for item in fields(cls) if item.name in raw})
+        return replace(info, tasks=tuple(info.tasks))
 
 
-class Segmenter(Protocol):
-    """A `Client`, or a `Pipeline` in this process. Both are safe across threads."""
+class Answering(Protocol):
+    def run(self, request: Request) -> Detections: ...
 
-    def segment(
-        self, image: images.ImageLike, prompts: Prompts, **options: Unpack[Options]
-    ) -> Detections: ...
+    @tracebacks.dropped
+    def segment(self, image: images.ImageLike, prompts: Prompts, **options: Any) -> Detections:
+        with images.naming(image):
+            return self.run(DetectRequest.of(image, prompts, **options))
 
+    @tracebacks.dropped
     def exemplar(
-        self, image: images.ImageLike, boxes: Box | Sequence[Box], label: str = ...
-    ) -> Exemplar: ...
+        self, image: images.ImageLike, boxes: Box | Sequence[Box], label: str = BOX_LABEL
+    ) -> Exemplar:
+        with images.naming(image):
+            found = self.run(DetectRequest.for_exemplar(image, boxes))
+        return replace(found.exemplars[0], label=label)
+
+
+class Segmenter(Answering, Protocol):
+    """A `Client`, or a `Pipeline` in this process. Both are safe across threads."""
 
     def info(self) -> ModelInfo: ...

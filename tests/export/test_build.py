@@ -25,7 +25,7 @@ from tritonclient.grpc.model_config_pb2 import ModelConfig
 
 from sam3_triton.artifacts.configs import stage_config
 from sam3_triton.artifacts.toolkit import Toolkit
-from sam3_triton.contract import DECODER, STAGES, TEXT, VISION
+from sam3_triton.contract import DECODER, DETECTOR, TEXT, VISION
 from sam3_triton.deployment import ModelOptions
 from sam3_triton.errors import CheckpointError, InvalidInput, SetupError
 from sam3_triton.export import folders, plans
@@ -69,10 +69,10 @@ def test_all_four_stages_build_into_a_repository(sam3, tmp_path, precision):
     graphs = exported(precision).files
     done = sam3(*DEMO, "--output-dir", tmp_path, *["--precision", "fp32"] * (precision == "fp32"))
     assert "These plans have not been run" in done.err
-    assert {path.name for path in tmp_path.iterdir() if path.is_dir()} == {*STAGES, "pipeline"}
+    assert {path.name for path in tmp_path.iterdir() if path.is_dir()} == {*DETECTOR, "pipeline"}
     manifest = manifest_of(tmp_path)
     assert (manifest["format"], manifest["model"]["name"]) == (1, "demo")
-    for stage in STAGES:
+    for stage in DETECTOR:
         assert (tmp_path / stage / "1/model.plan").stat().st_size > 100_000
         recipe = manifest["graphs"][stage]["recipe"]
         assert (recipe["precision"], recipe["size"]) == (precision, 252)
@@ -99,7 +99,7 @@ def test_published_files_build_but_for_the_plugin_that_rtx_lacks(sam3, tmp_path)
     sam3("build", "--onnx", source, "--output-dir", output, "--no-gate")
     deployment = materials.to_deployment(folders.open_plans(output), "tensorrt", "cuda", 4)
     assert deployment.published and deployment.precision == "fp16"
-    for stage in STAGES:
+    for stage in DETECTOR:
         assert_config_fits(stage_config(deployment, stage), source / f"{stage}.onnx", exact=False)
 
 
@@ -175,7 +175,7 @@ def test_tensorrt_gets_mask_ranks_as_a_real_input():
 
 def test_a_build_folder_stands_in_for_the_checkpoint(own_build, pretend_gpu):
     deployment = materials.materialise(ModelOptions(str(own_build), max_batch=8))
-    files = {stage: str(own_build / stage / "1/model.plan") for stage in STAGES}
+    files = {stage: str(own_build / stage / "1/model.plan") for stage in DETECTOR}
     assert deployment == replace(built(), files=files, tokenizer=str(own_build / "tokenizer.json"))
     assert deployment.max_batch == 4
     with pytest.raises(InvalidInput, match=r"needs ONNX files.*use --runtime tensorrt"):
@@ -198,7 +198,9 @@ def test_a_foreign_plan_is_never_served(own_build, pretend_gpu):
 def test_the_folder_gets_what_the_gate_settles_on(sam3, tmp_path, pretend_gpu, monkeypatch):
     def judge(model):
         failed = TEXT if model.precisions[TEXT] != right else None
-        return Report(model.info(), True, [Check(name, "", "", name != failed) for name in STAGES])
+        return Report(
+            model.info(), True, [Check(name, "", "", name != failed) for name in DETECTOR]
+        )
 
     exported("fp32"), exported("fp16")
     monkeypatch.setattr(gate, "gate", judge)

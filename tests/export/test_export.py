@@ -15,7 +15,7 @@ from PIL import Image
 from support.exports import exported
 from support.scenes import ROOT, SCENE
 
-from sam3_triton.contract import DECODER, STAGES, TEXT, VISION, stage_specs
+from sam3_triton.contract import DECODER, DETECTOR, TEXT, VISION, stage_specs
 from sam3_triton.deployment import ModelOptions
 from sam3_triton.errors import CheckpointError
 from sam3_triton.masks.rle import iou
@@ -36,7 +36,7 @@ def types_in(path):
 
 
 @pytest.mark.parametrize("precision", ["fp32", "fp16"])
-@pytest.mark.parametrize("stage", STAGES)
+@pytest.mark.parametrize("stage", DETECTOR)
 def test_graphs_are_valid_and_follow_the_contract(stage, precision):
     deployment = exported(precision)
     model = onnx.load(deployment.files[stage])
@@ -55,7 +55,7 @@ def test_graphs_are_valid_and_follow_the_contract(stage, precision):
 def test_fp16_narrows_only_products_and_attention():
     files = exported("fp16").files
     exact = {"LayerNormalization", "InstanceNormalization", "Gelu", "Sigmoid", "Log", "Sin"}
-    nodes = [item for stage in STAGES for item in types_in(files[stage])]
+    nodes = [item for stage in DETECTOR for item in types_in(files[stage])]
     assert {node.op_type for node, _ in nodes} >= exact
     assert {kind for node, kind in nodes if node.op_type in exact} == {TensorProto.FLOAT}
     vision = types_in(files[VISION])
@@ -97,7 +97,7 @@ def test_export_fills_a_folder_and_mends_only_what_is_stale(sam3, tmp_path):
     folder = tmp_path / "a b" / "é"
     command = ("export", *DEMO, "--output-dir", folder)
     assert len(sam3(*command).out.splitlines()) == 4
-    names = {f"{stage}.onnx" for stage in STAGES} | {"tokenizer.json", "sam3-export.json"}
+    names = {f"{stage}.onnx" for stage in DETECTOR} | {"tokenizer.json", "sam3-export.json"}
     names.add("sam3-reference.safetensors")
     assert {path.name for path in folder.iterdir()} == names
     assert json.loads((folder / "sam3-export.json").read_text())["format"] == 1

@@ -10,7 +10,7 @@ from support.exports import export_folder, exported
 from support.scenes import CASES, FP16, FP32, ask, assert_matches
 
 from sam3_triton.artifacts.tensors import shape_of
-from sam3_triton.contract import DECODER, STAGES, VISION, axis_ranges, stage_specs
+from sam3_triton.contract import DECODER, DETECTOR, VISION, axis_ranges, stage_specs
 from sam3_triton.errors import SetupError
 from sam3_triton.local import load
 from sam3_triton.runners import onnx, open_runner
@@ -33,7 +33,7 @@ def inputs_at(stage, bound):
 
 
 @pytest.mark.parametrize("bound", ["min", "max"])
-@pytest.mark.parametrize("stage", STAGES)
+@pytest.mark.parametrize("stage", DETECTOR)
 def test_each_stage_equals_pytorch_at_both_ends_of_its_profile(runners, stage, bound):
     inputs = inputs_at(stage, bound)
     got, wanted = (runner.run(stage, inputs) for runner in runners)

@@ -14,7 +14,7 @@ from support.servers import serve
 
 from sam3_triton import Client
 from sam3_triton.artifacts.configs import stage_config
-from sam3_triton.contract import DECODER, GEOMETRY, STAGES, TEXT, VISION
+from sam3_triton.contract import DECODER, DETECTOR, GEOMETRY, TEXT, VISION
 from sam3_triton.deployment import ModelOptions
 from sam3_triton.errors import CheckpointError, InvalidInput
 from sam3_triton.local import load
@@ -29,7 +29,7 @@ from sam3_triton.runners import open_runner
 def direct():
     """A case's scores from the files in plain ONNX Runtime, best first, with no runner of ours."""
     folder = published_folder()
-    sessions = {stage: onnxruntime.InferenceSession(folder / f"{stage}.onnx") for stage in STAGES}
+    sessions = {stage: onnxruntime.InferenceSession(folder / f"{stage}.onnx") for stage in DETECTOR}
     tokenizer = Tokenizer(folder / "tokenizer.json", 32)
 
     def scores(case):

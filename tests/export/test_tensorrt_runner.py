@@ -12,7 +12,7 @@ from support.scenes import CASES, FP16, ask, assert_matches
 
 from sam3_triton.artifacts.tensors import output_shapes
 from sam3_triton.artifacts.toolkit import find_toolkit
-from sam3_triton.contract import STAGES, TEXT, stage_specs
+from sam3_triton.contract import DETECTOR, TEXT, stage_specs
 from sam3_triton.errors import ServerError, SetupError
 from sam3_triton.local import load
 from sam3_triton.pipeline import Pipeline
@@ -59,7 +59,7 @@ def on_cpu(monkeypatch):
     runtime.deserialize_cuda_engine.side_effect = engines
     bindings = MagicMock(Runtime=lambda _: runtime), MagicMock(errors=[])
     monkeypatch.setattr(tensorrt, "load_bindings", lambda *_: bindings)
-    return deployment, runtime, dict(zip(STAGES, engines, strict=True))
+    return deployment, runtime, dict(zip(DETECTOR, engines, strict=True))
 
 
 def test_buffers_reach_the_plans_and_come_back(on_cpu):

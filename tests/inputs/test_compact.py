@@ -11,7 +11,7 @@ from support.scenes import SCENE
 from sam3_triton import Box, InvalidInput, Prompt
 from sam3_triton.detections import Answer
 from sam3_triton.protocol import compact, plain
-from sam3_triton.request import Request
+from sam3_triton.request import DetectRequest
 
 PIXELS = np.arange(24, dtype=np.uint8).reshape(2, 4, 3)
 VALUES = st.recursive(
@@ -29,9 +29,9 @@ def fields(value):
 def test_a_request_arrives_as_it_does_in_plain_tensors(image):
     prompts = ["é, 猫", Prompt("b", [Box(1, 2, 3, 4, positive=False)], conf=np.float32(0.25))]
     options = {"max_detections": np.int64(3), "semantic": np.True_, "use_cache": False}
-    request = Request.of(image, prompts, **options)
-    plain = plain.decode_request(plain.encode_request(request))
-    assert fields(compact.decode_request(compact.encode_request(request))) == fields(plain)
+    request = DetectRequest.of(image, prompts, **options)
+    sent = plain.decode_request(plain.encode_request(request))
+    assert fields(compact.decode_request(compact.encode_request(request))) == fields(sent)
 
 
 @pytest.mark.parametrize("phrase", ["circle", "person"])
@@ -45,7 +45,7 @@ def test_an_answer_arrives_unchanged(pipeline, phrase, options):
 
 @given(st.data(), VALUES)
 def test_any_field_may_hold_anything_and_is_then_read_or_refused(data, value):
-    tensors = compact.encode_request(Request.of(PIXELS, Prompt("a", [Box(1, 2, 3, 4)])))
+    tensors = compact.encode_request(DetectRequest.of(PIXELS, Prompt("a", [Box(1, 2, 3, 4)])))
     raw = json.loads(tensors[compact.INPUT.name].tobytes())
     place = data.draw(st.sampled_from([raw, raw["prompts"][0]]))
     place[data.draw(st.sampled_from(sorted(place)))] = value
@@ -56,4 +56,4 @@ def test_any_field_may_hold_anything_and_is_then_read_or_refused(data, value):
 
 def test_too_many_prompts_get_the_limit():
     with pytest.raises(InvalidInput, match="1000 prompts; the limit is 256"):
-        compact.decode_request(compact.encode_request(Request.of(b"file", ["a"] * 1000)))
+        compact.decode_request(compact.encode_request(DetectRequest.of(b"file", ["a"] * 1000)))

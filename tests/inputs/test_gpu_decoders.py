@@ -8,7 +8,7 @@ from support.scenes import SCENE
 
 from sam3_triton import InvalidInput, images, local, splicing
 from sam3_triton.protocol import compact
-from sam3_triton.request import Request
+from sam3_triton.request import DetectRequest
 
 pytestmark = pytest.mark.gpu
 PICTURE = Image.open(SCENE).convert("RGB")
@@ -44,13 +44,13 @@ def test_quick_requests_are_those_that_leave_the_cpu_little(model):
     progressive = saved(PICTURE, "JPEG", progressive=True)
     huge = saved(PICTURE.resize((5000, 2000)), "JPEG")
     files = [JPEG, PICTURE, saved(PICTURE, "PNG"), progressive, huge]
-    assert [model.is_quick(Request.of(file, "ring")) for file in files] == [1, 1, 0, 0, 0]
-    assert not model.is_quick(Request.of(JPEG, list("abcde")))
+    assert [model.is_quick(DetectRequest.of(file, "ring")) for file in files] == [1, 1, 0, 0, 0]
+    assert not model.is_quick(DetectRequest.of(JPEG, list("abcde")))
 
 
 def test_masks_go_from_the_gpu_into_the_reply_uncopied(model, monkeypatch):
     monkeypatch.setattr(splicing, "_WORTHWHILE", 0)
-    (answer,) = model.answer_batch([Request.of(JPEG, ["circle", "ring"])])
+    (answer,) = model.run_batch([DetectRequest.of(JPEG, ["circle", "ring"])])
     wanted, reply = answer.detections().to_dict(), compact.encode_answer(answer)
     assert np.shares_memory(reply[compact.OUTPUT.name], answer.masks[0].obj)
     assert compact.decode_detections(reply).to_dict() == wanted
@@ -59,7 +59,7 @@ def test_masks_go_from_the_gpu_into_the_reply_uncopied(model, monkeypatch):
 def test_a_cut_file_fails_alone_and_is_not_cached(model):
     files = [JPEG, JPEG[: len(JPEG) // 2], JPEG[: len(JPEG) // 2] + b"\xff\xd9", JPEG]
     for _ in range(2):
-        first, *cut, last = model.run_batch([Request.of(data, "circle") for data in files])
+        first, *cut, last = model.run_batch([DetectRequest.of(data, "circle") for data in files])
         assert len(first) == len(last) == 3
         for error in cut:
             assert isinstance(error, InvalidInput)

@@ -12,7 +12,7 @@ from sam3_triton.prompts import (
     parse_phrases,
     parse_prompts,
 )
-from sam3_triton.request import Request
+from sam3_triton.request import DetectRequest
 
 phrases = (st.text() | st.text("ab ,\\")).map(str.strip).filter(bool)
 hundredths = st.integers(-6_553_500, 6_553_500).map(lambda number: number / 100)
@@ -101,9 +101,12 @@ def test_one_string_is_not_read_letter_by_letter():
         (lambda: Prompt("a", 5), "must be Box"),
         (lambda: Prompt("a", conf=10**400), "between 0 and 1"),
         (lambda: as_prompts(None), "prompt 1 is empty"),
-        (lambda: Request.of(b"", "a", conf="0.5"), "between 0 and 1"),
-        (lambda: Request.of(b"", "a", max_detections=0), "whole number from 1"),
-        (lambda: Request.of(b"", "a", masks="false"), "masks is 'false'; it must be True or False"),
+        (lambda: DetectRequest.of(b"", "a", conf="0.5"), "between 0 and 1"),
+        (lambda: DetectRequest.of(b"", "a", max_detections=0), "whole number from 1"),
+        (
+            lambda: DetectRequest.of(b"", "a", masks="false"),
+            "masks is 'false'; it must be True or False",
+        ),
         (lambda: Limits(max_pixels=0), "max_pixels is 0"),
         (lambda: Limits(max_boxes=33), "at most 32"),
     ],

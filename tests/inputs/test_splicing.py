@@ -1,6 +1,5 @@
 import numpy as np
 import pytest
-
 from sam3_triton.splicing import HEADROOM, splice
 
 A, B, C = (slice(HEADROOM + 90_000 * n, HEADROOM + 90_000 * (n + 1)) for n in range(3))

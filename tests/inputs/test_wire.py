@@ -11,7 +11,7 @@ from sam3_triton import Box, Detections, Exemplar, InvalidInput, Prompt
 from sam3_triton.detections import Answer
 from sam3_triton.limits import Limits
 from sam3_triton.protocol import compact, kserve, plain
-from sam3_triton.request import Request
+from sam3_triton.request import DetectRequest
 
 EXEMPLAR = Exemplar("écrou", np.arange(8, dtype=np.float32).reshape(2, 4), "demo", "abc", 224)
 
@@ -24,7 +24,7 @@ prompts = st.one_of(
     st.builds(Prompt, st.text(), exemplar=st.just(EXEMPLAR)),
 )
 requests = st.builds(
-    Request,
+    DetectRequest,
     st.binary() | arrays(np.uint8, st.tuples(st.integers(1, 4), st.integers(1, 4), st.just(3))),
     st.lists(prompts, min_size=1, max_size=4).map(tuple),
     confs,
@@ -59,7 +59,7 @@ def test_a_request_arrives_as_it_was_sent(request, form):
     assert arrived.thresholds == request.thresholds
     for got, wanted in zip(arrived.prompts, request.prompts, strict=True):
         assert (got.text, got.boxes, got.label) == (wanted.text, wanted.boxes, wanted.label)
-    for name in {field.name for field in fields(Request)} - {"image", "prompts", "conf"}:
+    for name in {field.name for field in fields(DetectRequest)} - {"image", "prompts", "conf"}:
         assert getattr(arrived, name) == getattr(request, name)
 
 
@@ -81,7 +81,7 @@ def test_an_answer_arrives_as_it_was_sent(data, count, labels, masks):
         warnings=data.draw(st.lists(st.text(), max_size=2)),
         timings={"total": 1.5},
     )
-    request = Request(b"", (), masks=masks, semantic=not masks)
+    request = DetectRequest(b"", (), masks=masks, semantic=not masks)
     arrived = plain.decode_detections(sent(plain.encode_detections(found)), request)
     np.testing.assert_equal(vars(arrived), vars(found))
     arrived = compact.decode_detections(sent(compact.encode_answer(Answer(found))))

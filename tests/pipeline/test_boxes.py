@@ -12,7 +12,7 @@ from sam3_triton import Box, InvalidInput, Prompt
 from sam3_triton.limits import Limits
 from sam3_triton.masks import rle
 from sam3_triton.pipeline import Pipeline
-from sam3_triton.request import Request
+from sam3_triton.request import DetectRequest
 from sam3_triton.workflows.tiles import segment_tiled
 
 MIDDLE, LEFT, EMPTY = Box(286, 168, 107, 107), Box(29, 34, 119, 119), Box(600, 440, 30, 30)
@@ -64,7 +64,9 @@ def test_options_apply_to_the_joined_answer(pipeline):
     assert_both(pipeline.segment(SCENE, twice, max_detections=2, masks=False))
     assert len(pipeline.segment(SCENE, twice, max_detections=1)) == 1
     assert len(pipeline.segment(SCENE, [BOTH, "circle"], one_label=True, masks=False)) == 3
-    (exemplar,) = pipeline.run(Request(SCENE.read_bytes(), (BOTH,), make_exemplars=True)).exemplars
+    (exemplar,) = pipeline.run(
+        DetectRequest(SCENE.read_bytes(), (BOTH,), make_exemplars=True)
+    ).exemplars
     np.testing.assert_allclose(exemplar.features, pipeline.exemplar(SCENE, BOTH.boxes).features)
     assert len(exemplar.features) == 3  # a token for each box, and their summary
 

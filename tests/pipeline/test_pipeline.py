@@ -15,7 +15,7 @@ from sam3_triton.local import load
 from sam3_triton.masks import rle
 from sam3_triton.pipeline import Pipeline, detect
 from sam3_triton.pipeline.caches import Cache
-from sam3_triton.request import Request
+from sam3_triton.request import DetectRequest
 
 CIRCLE = Box(281, 10, 117, 114)
 SHAPES = ["circle", "square", "triangle", "ring"]
@@ -115,7 +115,9 @@ def test_the_reference_cases_from_many_threads(model):
 
 def test_batched_answers_equal_single_ones(model):
     requests = [
-        Request.of(SCENES / case["image"], case_prompt(case), group_similar=True, use_cache=False)
+        DetectRequest.of(
+            SCENES / case["image"], case_prompt(case), group_similar=True, use_cache=False
+        )
         for case in CASES[::7]
     ]
     counted = watched(model)
@@ -125,8 +127,8 @@ def test_batched_answers_equal_single_ones(model):
 
 
 def test_a_bad_request_in_a_batch_fails_alone(model):
-    good = Request.of(SCENE, "circle", use_cache=False)
-    bad = [Request.of(b"text", "ring"), Request.of(SCENE, Box(900, 900, 5, 5))]
+    good = DetectRequest.of(SCENE, "circle", use_cache=False)
+    bad = [DetectRequest.of(b"text", "ring"), DetectRequest.of(SCENE, Box(900, 900, 5, 5))]
     first, unreadable, outside, last = model.run_batch([good, *bad, good])
     assert isinstance(unreadable, InvalidInput)
     assert isinstance(outside, InvalidInput)
@@ -235,7 +237,7 @@ def test_a_batch_that_does_not_fit_is_run_image_by_image(model):
             raise torch.OutOfMemoryError
         return outputs
 
-    requests = [Request.of(SCENE, "circle", use_cache=False)] * 3
+    requests = [DetectRequest.of(SCENE, "circle", use_cache=False)] * 3
     assert [len(found) for found in watched(model, only_one).run_batch(requests)] == [3, 3, 3]
 
 

@@ -11,7 +11,7 @@ from support.servers import wait_for
 
 from sam3_triton import Box, InvalidInput, Prompt, images
 from sam3_triton.limits import Limits
-from sam3_triton.request import Request
+from sam3_triton.request import DetectRequest
 from sam3_triton.server.http import Backend, create_api
 from sam3_triton.server.http.front import Front
 from sam3_triton.workflows.tiles import segment_tiled
@@ -102,9 +102,9 @@ def test_an_error_that_a_program_keeps_holds_no_picture(pipeline, pictures):
 
 
 def test_a_failed_request_leaves_no_cycle_in_the_pipeline(pipeline, pictures):
-    requests = [Request.of(images.load(WHOLE), Box(2000, 5, 5, 5))]
+    requests = [DetectRequest.of(images.load(WHOLE), Box(2000, 5, 5, 5))]
     pixels = weakref.ref(requests[0].image)
-    assert [type(answer) for answer in pipeline.answer_batch(requests)] == [InvalidInput]
+    assert [type(answer) for answer in pipeline.run_batch(requests)] == [InvalidInput]
     with pytest.raises(InvalidInput, match="wholly outside"):
         pipeline.run(requests.pop())
     assert pixels() is None

@@ -6,7 +6,7 @@ from google.protobuf import text_format
 from support.scenes import ROOT
 from tritonclient.grpc.model_config_pb2 import ModelConfig, ModelInstanceGroup
 
-from sam3_triton.contract import STAGES, ModelSpec
+from sam3_triton.contract import DETECTOR, ModelSpec
 from sam3_triton.deployment import Deployment
 from sam3_triton.errors import SetupError
 from sam3_triton.server import repository
@@ -17,11 +17,11 @@ from sam3_triton.server.shared.settings import Settings
 @pytest.fixture
 def plans(tmp_path):
     """Only the files' places matter here."""
-    files = {name: tmp_path / name for name in (*STAGES, "tokenizer")}
+    files = {name: tmp_path / name for name in (*DETECTOR, "tokenizer")}
     for name, file in files.items():
         file.write_text(name)
     paths = {name: str(file) for name, file in files.items()}
-    precisions = dict.fromkeys(STAGES, "fp16") | {"decoder": "fp32"}
+    precisions = dict.fromkeys(DETECTOR, "fp16") | {"decoder": "fp32"}
     return Deployment(
         "tensorrt", ModelSpec(), "cuda", precisions, paths.pop("tokenizer"), "", paths
     )
@@ -35,7 +35,7 @@ def test_the_committed_repository_is_current():
     folder = ROOT / "model_repository"
     for name, text in repository.stock_texts().items():
         assert (folder / name).read_text() == text, "run: python -m sam3_triton.server.repository"
-    for model in (*STAGES, "pipeline"):
+    for model in (*DETECTOR, "pipeline"):
         assert config(folder, model).name == model
 
 
@@ -43,7 +43,7 @@ def test_a_filled_repository_can_be_moved(plans, tmp_path):
     for _ in range(2):
         repository.fill(tmp_path / "here", plans)
     moved = (tmp_path / "here").rename(tmp_path / "there")
-    for stage in STAGES:
+    for stage in DETECTOR:
         plan = moved / stage / "1/model.plan"
         assert (plan.is_symlink(), plan.read_text()) == (False, stage)
     assert str(tmp_path) not in (moved / "pipeline/1/settings.json").read_text()
@@ -65,7 +65,7 @@ def test_split_stages_have_the_tensors_of_the_plans(plans):
     """So what the split server shows of the pipeline's calls holds for TensorRT."""
     tensorrt = repository.generate(plans, ServeOptions())
     split = repository.generate(replace(plans, runtime="torch"), ServeOptions(split=True))
-    for stage in STAGES:
+    for stage in DETECTOR:
         plan, python = config(tensorrt, stage), config(split, stage)
         for tensor in python.input:
             tensor.optional = False

@@ -14,7 +14,7 @@ from support.servers import assert_gone, serve, traces, triton_process
 
 from sam3_triton import Client
 from sam3_triton.cli.main import main
-from sam3_triton.contract import STAGES, ModelSpec
+from sam3_triton.contract import DETECTOR, ModelSpec
 from sam3_triton.deployment import Deployment, ModelOptions
 from sam3_triton.errors import SetupError
 from sam3_triton.host.ports import free_ports
@@ -25,7 +25,7 @@ from sam3_triton.server.shared.options import ServeOptions
 from sam3_triton.server.supervisor import memory
 from sam3_triton.server.supervisor.command import triton_command
 
-FULL_SIZE = Deployment("torch", ModelSpec(), "cuda", dict.fromkeys(STAGES, "fp16"), "/t.json")
+FULL_SIZE = Deployment("torch", ModelSpec(), "cuda", dict.fromkeys(DETECTOR, "fp16"), "/t.json")
 
 
 @pytest.fixture
@@ -176,7 +176,7 @@ def test_only_tensors_that_pass_through_it_show_triton_the_gpus(monkeypatch, tmp
     ]
     assert not any("cuda-memory-pool" in flag for flag in alone.arguments)
 
-    files = {stage: f"/plans/{stage}.plan" for stage in STAGES}
+    files = {stage: f"/plans/{stage}.plan" for stage in DETECTOR}
     plans = replace(FULL_SIZE, runtime="tensorrt", files=files, plugins=("/a.so", "/b.so"))
     command = triton_command(triton, plans, ServeOptions(), [0, 1], (1, 2), "key", tmp_path)
     assert command.environment["CUDA_VISIBLE_DEVICES"] == "2,3"

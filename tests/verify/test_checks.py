@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 
 from sam3_triton import Detections
-from sam3_triton.contract import DECODER, GEOMETRY, STAGES, TEXT, VISION
+from sam3_triton.contract import DECODER, DETECTOR, GEOMETRY, TEXT, VISION
 from sam3_triton.errors import SetupError
 from sam3_triton.masks import rle
 from sam3_triton.verify import samples
@@ -144,7 +144,7 @@ def test_one_wrong_row_is_not_diluted_by_its_batch():
     ],
 )
 def test_each_stage_gets_the_bounds_of_its_precision(pipeline, device, usual, changes, wanted):
-    precisions = dict.fromkeys(STAGES, usual.replace("fp8", "fp16")) | changes
+    precisions = dict.fromkeys(DETECTOR, usual.replace("fp8", "fp16")) | changes
     model = replace(pipeline.deployment, device=device, precisions=precisions, fp8=usual == "fp8")
     assert list(bounds_for(model.info()).values()) == [BOUNDS[name] for name in wanted]
 

@@ -13,7 +13,7 @@ from support.servers import serve
 
 from sam3_triton import demo
 from sam3_triton.artifacts.toolkit import Toolkit
-from sam3_triton.contract import STAGES
+from sam3_triton.contract import DETECTOR
 from sam3_triton.deployment import ModelOptions
 from sam3_triton.errors import CheckpointError, SetupError
 from sam3_triton.provision.prepare import prepare
@@ -57,7 +57,7 @@ def test_the_table_on_the_users_own_image(verify, tmp_path):
     image = shutil.copy(SCENE, tmp_path / "[red]a.png")
     code, out, _ = verify(image, "--prompt", "ring,circle", "--checkpoint", "demo", *ON_CPU)
     assert code == 0
-    assert all(word in out for word in (*STAGES, "batch 4", "batch 8", "[red]a.png", "mask IoU"))
+    assert all(word in out for word in (*DETECTOR, "batch 4", "batch 8", "[red]a.png", "mask IoU"))
     assert out.endswith(
         "Passed: demo (torch, fp32, cpu, 252 px) agrees with transformers in FP32.\n"
     )
@@ -95,7 +95,7 @@ def test_a_split_server_with_other_weights_fails_at_the_stage_that_differs(
     report = json.loads(out)
     assert (code, report["verdict"], report["diverges"]) == (1, "failed", "geometry-encoder")
     stages = {check["stage"] for check in report["checks"] if check["passed"]}
-    assert stages >= set(STAGES) - {"geometry-encoder"}
+    assert stages >= set(DETECTOR) - {"geometry-encoder"}
     assert "Nothing shows that demo was made from" in report["notes"][0]
 
 

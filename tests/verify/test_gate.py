@@ -11,7 +11,7 @@ import pytest
 from support.exports import export_folder, exported
 from support.faulty import BY_BATCH, corrupt
 
-from sam3_triton.contract import DECODER, GEOMETRY, STAGES, TEXT, VISION
+from sam3_triton.contract import DECODER, DETECTOR, GEOMETRY, TEXT, VISION
 from sam3_triton.deployment import ModelOptions
 from sam3_triton.errors import SetupError
 from sam3_triton.host.gpus import Driver, Gpu
@@ -69,7 +69,7 @@ def test_a_faulty_stage_steps_down_to_fp32(
 ):
     spoil(monkeypatch, tmp_path, stage, output, factor)
     model = gate.prepare(HALF)
-    assert model.precisions == dict.fromkeys(STAGES, "fp16") | {stage: "fp32"}
+    assert model.precisions == dict.fromkeys(DETECTOR, "fp16") | {stage: "fp32"}
     assert (model.runtime, model.verdict, len(quick)) == ("onnx", "passed", 2)
     assert f"first diverges in {blame}" in said.text
 

@@ -53,6 +53,8 @@ class Answer:
     def _warnings(self, conf: float) -> list[str]:
         """Without those about a cap that only the low threshold reached."""
         found = self.candidates
+        parts = [part for group in self.groups for part in group]
+        counts = np.bincount(found.prompt_indexes).tolist()  # at the cap, these are the cap
         thinned = set(found.prompt_indexes[found.scores <= np.float32(conf)].tolist())
-        moot = tuple(f"{found.prompt_labels[index]!r} reached the cap" for index in thinned)
-        return [warning for warning in found.warnings if not warning.startswith(moot)]
+        moot = {selection.cap_warning(parts[index], counts[index]) for index in thinned}
+        return [warning for warning in found.warnings if warning not in moot]

@@ -1,23 +1,20 @@
-"""The `config.pbtxt` of each model that runs in Triton's Python backend."""
+"""Triton's `config.pbtxt`: for `pipeline`, for a stage, or for any ONNX file."""
 
 import json
 from collections.abc import Mapping
-from dataclasses import asdict
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from google.protobuf import text_format
-from tritonclient.grpc import model_config_pb2 as schema
-from tritonclient.grpc.model_config_pb2 import ModelConfig, ModelInstanceGroup
+from tritonclient.grpc.model_config_pb2 import DataType, ModelConfig, ModelInstanceGroup
 
 from sam3_triton.artifacts.onnx_header import Port, read_header
-from sam3_triton.artifacts.signature import TRITON_TYPES
-from sam3_triton.artifacts.tensors import stage_tensors
+from sam3_triton.artifacts.tensors import shape_of, stage_tensors
 from sam3_triton.contract import (
     MAX_IMAGES,
     MAX_PROMPTS,
     PIPELINE,
-    VISION,
     Range,
     StageSpec,
     TensorSpec,
@@ -29,90 +26,78 @@ from sam3_triton.errors import InvalidInput
 from sam3_triton.protocol import compact, plain
 
 GPU_GROUP = "gpu"  # followed by the GPU's index
+_PLATFORMS = {"tensorrt": "tensorrt_plan", "onnxruntime": "onnxruntime_onnx", "python": ""}
+_TYPES = {
+    "bool": "BOOL",
+    "object": "STRING",
+    "bfloat16": "BF16",
+    **{f"float{bits}": f"FP{bits}" for bits in (16, 32, 64)},
+    **{f"{kind}{n}": f"{kind.upper()}{n}" for kind in ("int", "uint") for n in (8, 16, 32, 64)},
+}
+_NUMBERS = {name: int(DataType.Value(f"TYPE_{theirs}")) for name, theirs in _TYPES.items()}
+
+
+@dataclass(frozen=True)
+class Signature:
+    """What a stage takes and gives: each tensor's type, by torch's name for it."""
+
+    inputs: dict[str, str]
+    outputs: dict[str, str]
+
+    @classmethod
+    def of(cls, config: Any) -> "Signature":
+        names = {number: name for name, number in _NUMBERS.items()}
+        sides = (config.input, config.output)
+        return cls(*({tensor.name: names[tensor.data_type] for tensor in side} for side in sides))
 
 
 def pipeline_config(deployment: Deployment, split: bool, hidden_gpus: int = 0) -> Any:
     """`hidden_gpus` counts GPUs that the instances use and tritonserver itself does not see."""
-    config = _python_model(PIPELINE, deployment, deployment.max_batch, hidden_gpus)
-    for tensor in (*plain.INPUTS, compact.INPUT):
-        entry = config.input.add(**_fields(tensor), optional=tensor.optional)
+    sides = (*plain.inputs(deployment.tasks), compact.INPUT), (*plain.OUTPUTS, compact.OUTPUT)
+    inputs, outputs = (tuple(replace(x, dims=(1, *x.dims)) for x in side) for side in sides)
+    config = _config(StageSpec(PIPELINE, inputs, outputs, True), "python", deployment.max_batch)
+    for entry in config.input:
         entry.allow_ragged_batch = -1 in entry.dims
-    for tensor in (*plain.OUTPUTS, compact.OUTPUT):
-        config.output.add(**_fields(tensor))
     config.parameters["model_info"].string_value = json.dumps(asdict(deployment.info(split)))
-    return config
+    return _placed(config, deployment.device, hidden_gpus)
 
 
-def python_stage_config(deployment: Deployment, stage: str) -> Any:
-    spec = stage_specs(deployment.spec, deployment.precisions[stage])[stage]
-    largest = deployment.max_batch if stage == VISION else MAX_PROMPTS
-    config = _python_model(stage, deployment, largest if spec.batched else 0)
-    for tensor in spec.inputs:
-        config.input.add(**_fields(tensor, skip=spec.batched), optional=tensor.optional)
-    for tensor in spec.outputs:
-        if not (deployment.published and tensor.name == "semantic_seg"):
-            config.output.add(**_fields(tensor, skip=spec.batched))
-    return config
+def python_stage_config(deployment: Deployment, name: str) -> Any:
+    stage = stage_specs(deployment.spec, deployment.precisions[name])[name]
+    if deployment.published:  # the model adapts those files, but cannot give what they lack
+        stage = replace(stage, outputs=tuple(x for x in stage.outputs if not x.ours_only))
+    ranges = axis_ranges(deployment.spec, deployment.max_batch)
+    return _placed(_config(stage, "python", _largest_batch(stage, ranges)), deployment.device)
 
 
-def _python_model(name: str, deployment: Deployment, max_batch: int, hidden_gpus: int = 0) -> Any:
-    config = ModelConfig(name=name, backend="python", max_batch_size=max_batch)
-    if max_batch:
-        # No delay, so a lone request never waits. And no queue policy: with one, the batcher
-        # misses wake-ups and stalls for 500 ms. `models.admission` limits the queue instead.
-        config.dynamic_batching.SetInParent()
-    if deployment.device == "cpu":
-        config.instance_group.add(count=1, kind=ModelInstanceGroup.KIND_CPU)
-    elif hidden_gpus:
-        for index in range(hidden_gpus):
-            config.instance_group.add(
-                name=f"{GPU_GROUP}{index}", count=1, kind=ModelInstanceGroup.KIND_CPU
-            )
-    else:
-        config.instance_group.add(count=1, kind=ModelInstanceGroup.KIND_GPU)  # on each GPU
-        config.parameters["FORCE_CPU_ONLY_INPUT_TENSORS"].string_value = "no"
-    return config
-
-
-def _fields(tensor: TensorSpec, skip: int = 0) -> dict[str, Any]:
-    return {
-        "name": tensor.name,
-        "data_type": TRITON_TYPES[tensor.dtype],
-        "dims": [size if isinstance(size, int) else -1 for size in tensor.dims[skip:]],
-    }
-
-
-_TYPES = {"float16": "FP16", "float32": "FP32", "float64": "FP64", "bfloat16": "BF16"}
-_PLATFORMS = {"tensorrt": "tensorrt_plan", "onnxruntime": "onnxruntime_onnx"}
-
-
-def stage_config(deployment: Deployment, stage: str) -> schema.ModelConfig:
+def stage_config(deployment: Deployment, stage: str) -> Any:
     """For the TensorRT backend, which finds the plan at 1/model.plan."""
     ranges = axis_ranges(deployment.spec, deployment.max_batch)
     return plan_config(stage_tensors(deployment, stage), ranges)
 
 
-def plan_config(stage: StageSpec, ranges: Mapping[str, Range]) -> schema.ModelConfig:
-    batch = ranges[str(stage.inputs[0].dims[0])].max if stage.batched else 0
-    config = _config(stage, "tensorrt", batch)
+def plan_config(stage: StageSpec, ranges: Mapping[str, Range]) -> Any:
+    config = _placed(_config(stage, "tensorrt", _largest_batch(stage, ranges)), "cuda")
     warm_up = config.model_warmup.add(name="zeros", batch_size=1)
-    for tensor in stage.inputs:
-        dims = [ranges[dim].opt if isinstance(dim, str) else dim for dim in tensor.dims]
+    usual = {axis: sizes.opt for axis, sizes in ranges.items()}
+    for tensor, entry in zip(stage.inputs, config.input, strict=True):
         sample = warm_up.inputs[tensor.name]
-        sample.data_type, sample.zero_data = _data_type(tensor), True
-        sample.dims.extend(dims[stage.batched :])
+        sample.data_type, sample.zero_data = entry.data_type, True
+        sample.dims.extend(shape_of(tensor, usual)[stage.batched :])
     return config
 
 
 def onnx_config(
     path: Path, name: str | None = None, backend: str = "tensorrt", max_batch: int | None = None
-) -> schema.ModelConfig:
+) -> Any:
     """From the file alone. Triton batches if every tensor starts with one axis that varies."""
     header = read_header(path)
 
     def tensor(name: str, port: Port) -> TensorSpec:
         if not port.dims:
             raise InvalidInput(f"{path}: Triton needs a shape for {name}, and the file gives none")
+        if port.dtype not in _TYPES:
+            raise InvalidInput(f"Triton has no type for {name}, a {port.dtype}")
         return TensorSpec(name, port.dtype, tuple(port.dims), port.has_default)
 
     # Old exporters list every weight as an input with a default; a real input's size varies.
@@ -130,34 +115,44 @@ def onnx_config(
         raise InvalidInput(f"the batch size is {max_batch}; it must be 0 (no batching) or more")
     if max_batch and unbatched:
         raise InvalidInput(f"{path} cannot be batched: {unbatched[0]} has no batch axis")
-    return _config(StageSpec(name or path.stem, inputs, outputs, max_batch > 0), backend, max_batch)
+    stage = StageSpec(name or path.stem, inputs, outputs, max_batch > 0)
+    config = _config(stage, backend, max_batch)
+    return _placed(config, "cuda") if backend == "tensorrt" else config
 
 
-def to_text(config: schema.ModelConfig) -> str:
+def to_text(config: Any) -> str:
     return str(text_format.MessageToString(config, use_short_repeated_primitives=True))
 
 
-def _config(stage: StageSpec, backend: str, max_batch: int) -> schema.ModelConfig:
-    config = schema.ModelConfig(name=stage.name, backend=backend, max_batch_size=max_batch)
+def _largest_batch(stage: StageSpec, ranges: Mapping[str, Range]) -> int:
+    return ranges[str(stage.inputs[0].dims[0])].max if stage.batched else 0
+
+
+def _config(stage: StageSpec, backend: str, max_batch: int) -> Any:
+    config = ModelConfig(name=stage.name, backend=backend, max_batch_size=max_batch)
     config.platform = _PLATFORMS[backend]
     for tensors, listed in ((stage.inputs, config.input), (stage.outputs, config.output)):
         for tensor in tensors:
             dims = [-1 if isinstance(dim, str) else dim for dim in tensor.dims[stage.batched :]]
-            entry = listed.add(name=tensor.name, data_type=_data_type(tensor), dims=dims or [1])
+            entry = listed.add(name=tensor.name, data_type=_NUMBERS[tensor.dtype], dims=dims or [1])
             if not dims:  # one number for each row of the batch
                 entry.reshape.SetInParent()
-            if tensor.optional and backend == "onnxruntime":  # a plan needs all of its inputs
+            if tensor.optional and backend != "tensorrt":  # a plan needs all of its inputs
                 entry.optional = True
     if stage.batched:
-        config.dynamic_batching.SetInParent()  # with no delay: it joins what is already waiting
-    if backend == "tensorrt":  # with no list of GPUs, each of them gets an instance
-        config.instance_group.add(count=1, kind=schema.ModelInstanceGroup.KIND_GPU)
+        # No delay, so a lone request never waits. And no queue policy: with one, the batcher
+        # misses wake-ups and stalls for 500 ms. `models.admission` limits the queue instead.
+        config.dynamic_batching.SetInParent()
     return config
 
 
-def _data_type(tensor: TensorSpec) -> int:
-    name = "STRING" if tensor.dtype == "object" else _TYPES.get(tensor.dtype, tensor.dtype.upper())
-    try:
-        return int(schema.DataType.Value(f"TYPE_{name}"))
-    except ValueError:
-        raise InvalidInput(f"Triton has no type for {tensor.name}, a {tensor.dtype}") from None
+def _placed(config: Any, device: str, hidden_gpus: int = 0) -> Any:
+    """With one instance on the CPU, or one on each GPU."""
+    if device == "cpu" or hidden_gpus:
+        for name in [f"{GPU_GROUP}{index}" for index in range(hidden_gpus)] or [""]:
+            config.instance_group.add(name=name, count=1, kind=ModelInstanceGroup.KIND_CPU)
+        return config
+    config.instance_group.add(count=1, kind=ModelInstanceGroup.KIND_GPU)
+    if config.backend == "python":
+        config.parameters["FORCE_CPU_ONLY_INPUT_TENSORS"].string_value = "no"
+    return config

@@ -87,7 +87,9 @@ class Manifest:
     published: bool = False  # the graphs have the tensors that others publish
 
     def write(self, path: Path) -> None:
-        text = json.dumps({"format": FORMAT} | asdict(self), indent=1, ensure_ascii=False)
+        text = json.dumps(
+            {"format": FORMAT} | _stored(self), indent=1, default=_stored, ensure_ascii=False
+        )
         write_text(path, text + "\n")
 
     @classmethod
@@ -118,6 +120,10 @@ class Manifest:
 
 class NewerFormat(CheckpointError):
     """A later release wrote this manifest."""
+
+
+def _stored(value: Any) -> dict[str, Any]:
+    return {item.name: getattr(value, item.name) for item in fields(value) if item.compare}
 
 
 def _known(kind: Any, raw: dict[str, Any]) -> dict[str, Any]:

@@ -6,11 +6,9 @@ from pathlib import Path
 
 from sam3_triton.artifacts.manifest import BUILD, EXPORT, WHOLE, Manifest
 from sam3_triton.artifacts.onnx_header import Port, read_header
-from sam3_triton.contract import ModelSpec, Range, StageSpec, TensorSpec, stage_specs
+from sam3_triton.contract import ModelSpec, Range, StageSpec, TensorSpec, axis_ranges, stage_specs
 from sam3_triton.deployment import Deployment
 from sam3_triton.errors import CheckpointError
-
-OURS_ONLY = ("mask_ranks", "semantic_seg")
 
 
 def stage_tensors(deployment: Deployment, stage: str) -> StageSpec:
@@ -54,11 +52,11 @@ def file_tensors(path: Path, stage: str, spec: ModelSpec, published: bool) -> St
             )
         return replace(tensor, dtype=port.dtype, dims=dims)
 
-    return StageSpec(
-        stage,
-        tuple(fit(tensor, header.inputs[tensor.name], True) for tensor in wanted.inputs),
-        tuple(fit(tensor, header.outputs[tensor.name], False) for tensor in wanted.outputs),
-        wanted.batched and not single,
+    return replace(
+        wanted,
+        inputs=tuple(fit(tensor, header.inputs[tensor.name], True) for tensor in wanted.inputs),
+        outputs=tuple(fit(tensor, header.outputs[tensor.name], False) for tensor in wanted.outputs),
+        batched=wanted.batched and not single,
     )
 
 
@@ -66,15 +64,19 @@ def shape_of(tensor: TensorSpec, sizes: Mapping[str, int]) -> list[int]:
     return [sizes[dim] if isinstance(dim, str) else dim for dim in tensor.dims]
 
 
-def output_shapes(stage: StageSpec, inputs: Mapping[str, Sequence[int]]) -> dict[str, list[int]]:
+def output_shapes(
+    stage: StageSpec, ranges: Mapping[str, Range], inputs: Mapping[str, Sequence[int]]
+) -> dict[str, list[int]]:
     """What the stage gives for inputs of these shapes."""
-    sizes = {
+    sizes: dict[str, int] = {
         dim: size
         for tensor in stage.inputs
         for dim, size in zip(tensor.dims, inputs[tensor.name], strict=True)
         if isinstance(dim, str)
     }
-    sizes["geometry_tokens"] = sizes.get("boxes", 0) + 1
+    sizes |= {
+        name: sizes[x.one_more_than] + 1 for name, x in ranges.items() if x.one_more_than in sizes
+    }
     return {tensor.name: shape_of(tensor, sizes) for tensor in stage.outputs}
 
 
@@ -87,12 +89,14 @@ def profiles(stage: StageSpec, ranges: Mapping[str, Range]) -> dict[str, list[li
 def _as_published(stage: StageSpec, spec: ModelSpec) -> StageSpec:
     """There, each prompt brings its own copy of the image, and every query gets a mask."""
 
+    whole = {x.dims[0]: axis_ranges(spec)[str(x.dims[0])].max for x in stage.inputs if x.picks}
+
     def convert(tensor: TensorSpec) -> TensorSpec:
-        rest = (spec.queries if dim == "masks" else dim for dim in tensor.dims[1:])
+        rest = (whole.get(dim, dim) for dim in tensor.dims[1:])
         return replace(tensor, dims=(tensor.dims[0] if stage.batched else "images", *rest))
 
     inputs, outputs = (
-        tuple(convert(tensor) for tensor in side if tensor.name not in OURS_ONLY)
+        tuple(convert(tensor) for tensor in side if not tensor.ours_only)
         for side in (stage.inputs, stage.outputs)
     )
     return replace(stage, inputs=inputs, outputs=outputs)

@@ -10,7 +10,6 @@ from typing import Any
 from sam3_triton.bench import timing
 from sam3_triton.bench.workload import CACHED, UNCACHED, Workload
 from sam3_triton.client import Client
-from sam3_triton.request import Options
 
 log = logging.getLogger(__name__)
 
@@ -32,7 +31,7 @@ def one_client(client: Client, workload: Workload, count: int) -> dict[str, Any]
 
 def one_mask(client: Client, workload: Workload, count: int) -> dict[str, Any]:
     """Shows what the reply costs. Random weights give masks of noise, and so large replies."""
-    options: Options = {**UNCACHED, "max_detections": 1}
+    options: dict[str, Any] = {**UNCACHED, "max_detections": 1}
     return timing.latency(
         lambda number: client.segment(workload.file(number), workload.prompt, **options).timings,
         workload.whole_passes(count),

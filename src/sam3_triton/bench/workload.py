@@ -3,19 +3,19 @@
 import io
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from PIL import Image
 
 from sam3_triton import demo, images
 from sam3_triton.errors import InvalidInput
-from sam3_triton.request import Options
 from sam3_triton.workflows.label.files import find_images
 
 MASKS = 10
 # The best masks whatever their score, so that random weights do the same work as real ones.
-UNCACHED: Options = {"conf": 0.0, "max_detections": MASKS, "use_cache": False}
-CACHED: Options = {"conf": 0.0, "max_detections": MASKS}
+UNCACHED: dict[str, Any] = {"conf": 0.0, "max_detections": MASKS, "use_cache": False}
+CACHED: dict[str, Any] = {"conf": 0.0, "max_detections": MASKS}
 _MOST_FILES = 64
 _STEM_BYTES = 16  # a token is at least a byte, so this leaves room for a tag
 

@@ -6,8 +6,9 @@ from typing import Annotated
 
 from typer import Argument, Option
 
+from sam3_triton.cli.options import ASKED
 from sam3_triton.exemplars import Exemplar
-from sam3_triton.prompts import Prompt, as_prompts, parse_phrases, parse_prompts
+from sam3_triton.prompts import Prompt, parse_prompts
 
 Picture = Annotated[Path, Argument(metavar="IMAGE", help="A picture file.", show_default=False)]
 Boxes = Annotated[
@@ -18,10 +19,10 @@ Exemplars = Annotated[
     list[Path] | None,
     Option("--exemplar", help="A file from `sam3 exemplar`: find its like. Experimental."),
 ]
-MaxDetections = Annotated[int | None, Option(help="Keep only the best so many objects.")]
-OneLabel = Annotated[
-    bool, Option("--one-label", help="An object that several prompts find keeps its best label.")
-]
+MaxDetections = Annotated[int | None, Option(help=ASKED["max_detections"].help)]
+OneLabel = Annotated[bool, Option("--one-label", help=ASKED["one_label"].help)]
+GroupSimilar = Annotated[bool, Option("--group-similar", help=ASKED["group_similar"].help)]
+Semantic = Annotated[bool, Option("--semantic", help=ASKED["semantic"].help)]
 NoMasks = Annotated[bool, Option("--no-masks", help="Boxes only, which is faster.")]
 Tile = Annotated[
     int | None,
@@ -36,6 +37,5 @@ def read_prompts(
     phrases: Sequence[str] | None, boxes: Sequence[str] | None, exemplars: Sequence[Path] | None
 ) -> tuple[Prompt, ...]:
     """The phrases, each with every box, and then one prompt for each exemplar."""
-    saved = [Exemplar.load(path) for path in dict.fromkeys(exemplars or ())]
-    typed = boxes or any(map(parse_phrases, phrases or ())) or not saved
-    return as_prompts([*(parse_prompts(phrases or (), boxes or ()) if typed else ()), *saved])
+    saved = map(Exemplar.load, dict.fromkeys(exemplars or ()))
+    return parse_prompts(phrases or (), boxes or (), saved)

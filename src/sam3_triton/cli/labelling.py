@@ -12,7 +12,7 @@ from typing import Annotated
 from typer import Option
 
 from sam3_triton.cli.asking import read_prompts
-from sam3_triton.draw.lettering import printable
+from sam3_triton.cli.terminal import escape
 from sam3_triton.workflows.classes import Classes
 
 log = logging.getLogger(__name__)
@@ -88,7 +88,7 @@ def print_table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
     numbers = (Column(heading, justify="right", no_wrap=True) for heading in headings[1:])
     table = Table(Column(headings[0], overflow="fold"), *numbers, box=None, pad_edge=False)
     for name, *cells in rows:
-        table.add_row(Text(printable(name)), *cells)
+        table.add_row(Text(escape(name)), *cells)
     console = Console(highlight=False)
     if not console.is_terminal:
         console.width = 1000

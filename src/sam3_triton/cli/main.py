@@ -10,6 +10,7 @@ import typer
 
 from sam3_triton import images
 from sam3_triton.cli import commands, terminal
+from sam3_triton.cli.options import flattened
 from sam3_triton.errors import CheckpointError, InvalidInput, Sam3Error, SetupError
 from sam3_triton.host.cache import cache_dir
 
@@ -25,7 +26,7 @@ def build_app() -> typer.Typer:
     app.callback()(lambda: None)
     for module in pkgutil.iter_modules(commands.__path__):
         command = getattr(import_module(f"{commands.__name__}.{module.name}"), module.name)
-        app.command(module.name)(command)
+        app.command(module.name)(flattened(command))
     return app
 
 

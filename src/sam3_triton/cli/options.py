@@ -1,26 +1,30 @@
 """Options that several commands share."""
 
-from collections.abc import Iterator
+import inspect
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Annotated
+from dataclasses import asdict, dataclass, is_dataclass
+from functools import wraps
+from pathlib import Path
+from typing import Annotated, Any
 
 from typer import Option
 
-from sam3_triton.client import Client
-from sam3_triton.client.clients import DEFAULT_URL
+from sam3_triton.client import DEFAULT_URL, Client
 from sam3_triton.deployment import DeviceChoice, ModelOptions, PrecisionChoice, RuntimeChoice
 from sam3_triton.errors import InvalidInput
 from sam3_triton.limits import Limits
-from sam3_triton.request import Segmenter
+from sam3_triton.request import DetectRequest, Segmenter, options_of
 
 _CHECKPOINT = "facebook/sam3, a checkpoint, export or build folder, 'demo' or 'random'."
+ASKED = options_of(DetectRequest)
 
 Url = Annotated[
     str | None, Option(help=f"A server: HOST:PORT or http://HOST:PORT. Default: {DEFAULT_URL}.")
 ]
 Checkpoint = Annotated[str, Option(help=_CHECKPOINT)]
-LocalCheckpoint = Annotated[str | None, Option(help=f"Use no server, but load {_CHECKPOINT}")]
-Runtime = Annotated[RuntimeChoice, Option(help="What runs the four stages.")]
+LocalCheckpoint = Annotated[str | None, Option(help=f"In place of a server, load {_CHECKPOINT}")]
+Runtime = Annotated[RuntimeChoice, Option(help="What runs the stages.")]
 Size = Annotated[int | None, Option(help="The model's input size, snapped to a multiple of 14.")]
 Precision = Annotated[PrecisionChoice, Option(help="auto is fp16 on a GPU and fp32 on a CPU.")]
 Device = Annotated[DeviceChoice, Option(help="auto is cuda where there is a GPU.")]
@@ -29,32 +33,82 @@ Phrases = Annotated[
     list[str] | None,
     Option("--prompt", help=r"Phrases, with commas between them. Write \, for a comma in one."),
 ]
-Conf = Annotated[float, Option(help="Keep objects that score above this, from 0 to 1.")]
+Conf = Annotated[float, Option(help=ASKED["conf"].help)]
 Json = Annotated[bool, Option("--json", help="Print JSON, and nothing else, on standard output.")]
 
 
-@contextmanager
-def segmenter(
-    url: str | None,
-    checkpoint: str | None,
-    runtime: RuntimeChoice = "auto",
-    size: int | None = None,
-    precision: PrecisionChoice = "auto",
-    device: DeviceChoice = "auto",
-    limits: Limits = Limits(),
-) -> Iterator[Segmenter]:
-    """The server or the in-process model that these options name."""
-    if checkpoint is None:
-        if (runtime, size, precision, device) != ("auto", None, "auto", "auto"):
+Gate = Annotated[bool, Option(help="Compare a new build's answers with the reference first.")]
+Plugins = Annotated[
+    list[Path] | None,
+    Option(
+        help="A TensorRT plugin library; repeat for more.",
+        metavar="LIB.so",
+        exists=True,
+        dir_okay=False,
+    ),
+]
+
+
+@dataclass(frozen=True)
+class Tuning:
+    """How a checkpoint is run."""
+
+    runtime: Runtime = "auto"
+    size: Size = None
+    precision: Precision = "auto"
+    device: Device = "auto"
+
+    def of(
+        self, checkpoint: str, plugins: Sequence[Path] | None = None, **more: Any
+    ) -> ModelOptions:
+        paths = tuple(str(path.absolute()) for path in plugins or ())
+        return ModelOptions(checkpoint, **asdict(self), plugins=paths, **more)
+
+
+@dataclass(frozen=True)
+class Model:
+    """A server, or a checkpoint of the command's own."""
+
+    url: Url = None
+    checkpoint: LocalCheckpoint = None
+    tuning: Tuning = Tuning()
+
+    def own(self) -> ModelOptions | None:
+        if self.checkpoint is None and self.tuning != Tuning():
             raise InvalidInput(
                 "--runtime, --size, --precision and --device need --checkpoint; "
                 "a server keeps those that it was started with"
             )
-        with Client(url or DEFAULT_URL) as client:
-            yield client
-    elif url is not None:
-        raise InvalidInput("give --url or --checkpoint, not both")
-    else:
-        from sam3_triton.local import load
+        if self.checkpoint is not None and self.url is not None:
+            raise InvalidInput("give --url or --checkpoint, not both")
+        return None if self.checkpoint is None else self.tuning.of(self.checkpoint)
 
-        yield load(ModelOptions(checkpoint, runtime, size, precision, device), limits)
+    @contextmanager
+    def open(self, limits: Limits = Limits(), **client_options: Any) -> Iterator[Segmenter]:
+        if own := self.own():
+            from sam3_triton.local import load
+
+            yield load(own, limits)
+        else:
+            with Client(self.url or DEFAULT_URL, **client_options) as client:
+                yield client
+
+
+def flattened(command: Any) -> Callable[..., Any]:
+    """typer knows no groups, so a parameter that is a dataclass becomes one for each field."""
+    given = inspect.signature(command).parameters
+    groups = {
+        name: flattened(x.annotation) for name, x in given.items() if is_dataclass(x.annotation)
+    }
+    parts = {name: inspect.signature(group).parameters for name, group in groups.items()}
+
+    @wraps(command, updated=())
+    def call(**values: Any) -> Any:
+        for name, group in groups.items():
+            values[name] = group(**{key: values.pop(key) for key in parts[name]})
+        return command(**values)
+
+    flat = [each for name, x in given.items() for each in parts.get(name, {name: x}).values()]
+    call.__signature__ = inspect.Signature(flat)  # type: ignore[attr-defined]
+    call.__annotations__ = {x.name: x.annotation for x in flat}
+    return call

@@ -1,5 +1,319 @@
-"""Thin clients of the `pipeline` model. Nothing here imports torch."""
+"""`Client` and `AsyncClient`, which differ only in how they wait. Nothing here imports torch."""
 
-from sam3_triton.client.clients import DEFAULT_URL, AsyncClient, Client
+import asyncio
+import json
+import os
+import random
+import sys
+import time
+import weakref
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import TYPE_CHECKING, Any, Self, TypeVar
 
-__all__ = ["DEFAULT_URL", "AsyncClient", "Client"]
+import numpy as np
+
+from sam3_triton import images
+from sam3_triton.client.transport import DEFAULT_URL, Address, Transport, authority
+from sam3_triton.contract import PIPELINE
+from sam3_triton.detections import Detections
+from sam3_triton.errors import InvalidImage, InvalidInput, Sam3Error, ServerUnavailable
+from sam3_triton.exemplars import Exemplar
+from sam3_triton.host import keys
+from sam3_triton.prompts import BOX_LABEL, Box, Prompts
+from sam3_triton.protocol import compact
+from sam3_triton.request import DetectRequest, ModelInfo, Request
+from sam3_triton.workflows import tiles
+
+if TYPE_CHECKING:
+    from sam3_triton.client.shared_memory import SharedMemory
+
+T = TypeVar("T")
+_READY_TIMEOUT = 5.0
+
+
+class _Attempts:
+    """One call's deadline, and the pauses between its tries."""
+
+    def __init__(self, timeout: float, retries: int) -> None:
+        if not timeout > 0:
+            raise InvalidInput(f"timeout is {timeout!r}; it must be more than 0 seconds")
+        self._deadline = time.monotonic() + min(timeout, 1e6)  # gRPC overflows on infinity
+        self._pauses = (min(0.25 * 2**attempt, 5.0) for attempt in range(retries))
+
+    @property
+    def time_left(self) -> float:
+        return max(self._deadline - time.monotonic(), 1e-3)
+
+    def pause_after(self, error: ServerUnavailable) -> float:
+        """Seconds to wait before the next try. Raises `error` if there is to be none."""
+        pause = next(self._pauses, float("inf")) * random.uniform(0.75, 1.25)
+        if pause >= self.time_left:
+            raise error
+        return pause
+
+
+class _BaseClient:
+    def __init__(
+        self,
+        url: str = DEFAULT_URL,
+        *,
+        timeout: float = 120.0,
+        retries: int = 3,
+        api_key: str | None = None,
+        ca_file: str | os.PathLike[str] | None = None,
+        shared_memory: bool = False,
+    ) -> None:
+        """`url` is HOST:PORT for gRPC, or http://HOST:PORT; with TLS, grpcs:// or https://.
+
+        `timeout` is each call's deadline in seconds, retries included. Only a server that is
+        down, starting or overloaded is tried again.
+
+        `api_key` defaults to SAM3_API_KEY, and `ca_file`, the PEM file of the authority that
+        signed the server's certificate, to SAM3_CA_FILE.
+
+        `shared_memory` passes images to a server on this machine through memory, not the socket.
+        """
+        self.url, self.timeout, self.retries = url, timeout, retries
+        address = Address.parse(url, tls=ca_file is not None)
+        access = keys.api_key(api_key), authority(address, ca_file)
+        self._shared: SharedMemory | None = None
+        if shared_memory:
+            if sys.platform != "linux":
+                raise InvalidInput("shared memory needs Linux, with the server on this machine")
+            from sam3_triton.client import shared_memory as sharing
+
+            self._shared = sharing.SharedMemory(address, access[1])
+            weakref.finalize(self, self._shared.close)  # or the server would keep its regions
+        _keep_large_buffers()
+        self._transport: Transport
+        # Imported on demand: each protocol's libraries take a good part of a second to load.
+        if address.is_http:
+            from sam3_triton.client.http import HttpTransport
+
+            self._transport = HttpTransport(address, *access)
+        else:
+            from sam3_triton.client.grpc import GrpcTransport
+
+            self._transport = GrpcTransport(address, *access)
+
+    def _attempts(self, timeout: float | None) -> _Attempts:
+        return _Attempts(self.timeout if timeout is None else timeout, self.retries)
+
+    def _request(self, make: Callable[[Any], Request], image: Any) -> Request:
+        """`make(image)`, also where the image is on a GPU."""
+        if not (described := getattr(image, "__cuda_array_interface__", None)):
+            return make(image)
+        if self._shared is None:
+            raise InvalidImage(
+                "the image is on a GPU: copy it to the host, or use Client(shared_memory=True)"
+            )
+        shape = tuple(described["shape"])
+        if len(shape) != 3 or shape[2] != 3 or 0 in shape or described["typestr"] != "|u1":
+            raise InvalidImage(
+                f"the image on the GPU has shape {shape} and type {image.dtype}; "
+                "give one H x W x 3 uint8 RGB array"
+            )
+        if described.get("strides") not in (None, (shape[1] * 3, 3, 1)):
+            image = image.contiguous() if hasattr(image, "contiguous") else image.copy()
+        _wait_for_writers(image)
+        return replace(make(b""), image=image)
+
+
+class Client(_BaseClient):
+    """A connection to a server. Threads may share one.
+
+    >>> with Client(url) as other:
+    ...     other.is_ready()
+    True
+    """
+
+    def segment(
+        self,
+        image: images.ImageLike,
+        prompts: Prompts,
+        *,
+        tile: int | None = None,
+        timeout: float | None = None,
+        **options: Any,
+    ) -> Detections:
+        """Find every object in `image` that matches one of `prompts`.
+
+        `options` are the fields of `DetectRequest`: conf, group_similar, masks, semantic,
+        max_detections, one_label and use_cache. With `tile`, it also looks at overlapping tiles of
+        so many pixels a side, and `timeout` holds for each.
+
+        >>> client.segment(demo.SAMPLE, "ring", conf=0.8, max_detections=1).labels
+        ['ring']
+        """
+        if tile is not None:
+            through = tiles.Through(partial(self.run, timeout=timeout))
+            return tiles.segment_tiled(through, image, prompts, tile, **options)
+        started = time.perf_counter()
+        with images.naming(image):
+            request = self._request(partial(DetectRequest.of, prompts=prompts, **options), image)
+            return _timed(self.run(request, timeout), started)
+
+    def exemplar(
+        self, image: images.ImageLike, boxes: Box | Sequence[Box], label: str = BOX_LABEL
+    ) -> Exemplar:
+        """Keep the boxed object as a prompt for other images. Experimental.
+
+        >>> left, top, right, bottom = found["ring"].boxes[0]
+        >>> nut = client.exemplar(demo.SAMPLE, Box(left, top, right - left, bottom - top), "nut")
+        >>> client.segment(demo.SAMPLE, nut).prompt_labels
+        ['nut']
+        """
+        with images.naming(image):
+            request = self._request(partial(DetectRequest.for_exemplar, boxes=boxes), image)
+            return replace(self.run(request).exemplars[0], label=label)
+
+    def run(self, request: Request, timeout: float | None = None) -> Detections:
+        """Send a request of any task."""
+        tensors, transport = compact.encode_request(request), self._transport
+        ask = partial(transport.ask, tensors, os.urandom(8).hex())  # the id in the server's log
+
+        def attempt(time_left: float) -> Detections:
+            if not (self._shared and tensors["image"].shape[1]):
+                return transport.run(ask(), time_left)
+            with self._shared.place(tensors["image"], time_left) as lease:
+                return transport.run(ask(region=lease.region.name), lease.time_left)
+
+        return self._retry(attempt, timeout)
+
+    def info(self, timeout: float | None = None) -> ModelInfo:
+        """What is answering.
+
+        >>> client.info().tasks
+        ('detect',)
+        """
+        call = self._transport.parameters(PIPELINE)
+        return _model_info(self._retry(partial(self._transport.run, call), timeout))
+
+    def is_ready(self, timeout: float = _READY_TIMEOUT) -> bool:
+        try:
+            return self._transport.run(self._transport.ready(PIPELINE), timeout)
+        except Sam3Error:
+            return False
+
+    def close(self) -> None:
+        self._transport.close()
+        if self._shared:
+            self._shared.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _retry(self, attempt: Callable[[float], T], timeout: float | None) -> T:
+        attempts = self._attempts(timeout)
+        while True:
+            try:
+                return attempt(attempts.time_left)
+            except ServerUnavailable as error:
+                time.sleep(attempts.pause_after(error))
+
+
+class AsyncClient(_BaseClient):
+    """`Client` for asyncio, with the same methods. Tasks and event loops may share one.
+
+    >>> async def rings():
+    ...     async with AsyncClient(url) as client:
+    ...         return await client.segment(demo.SAMPLE, "ring", max_detections=1)
+    >>> asyncio.run(rings()).labels
+    ['ring']
+    """
+
+    async def segment(
+        self,
+        image: images.ImageLike,
+        prompts: Prompts,
+        *,
+        tile: int | None = None,
+        timeout: float | None = None,
+        **options: Any,
+    ) -> Detections:
+        if tile is not None:
+            run = partial(self.run, timeout=timeout)
+            return await tiles.segment_tiled_async(run, None, image, prompts, tile, **options)
+        started = time.perf_counter()
+        make = partial(DetectRequest.of, prompts=prompts, **options)
+        return _timed(await self._ask(make, image, timeout), started)
+
+    async def exemplar(
+        self, image: images.ImageLike, boxes: Box | Sequence[Box], label: str = BOX_LABEL
+    ) -> Exemplar:
+        found = await self._ask(partial(DetectRequest.for_exemplar, boxes=boxes), image, None)
+        return replace(found.exemplars[0], label=label)
+
+    async def run(self, request: Request, timeout: float | None = None) -> Detections:
+        tensors, transport = compact.encode_request(request), self._transport
+        ask = partial(transport.ask, tensors, os.urandom(8).hex())
+
+        async def attempt(time_left: float) -> Detections:
+            if not (self._shared and tensors["image"].shape[1]):
+                return await transport.run_async(ask(), time_left)
+            with await asyncio.to_thread(self._shared.place, tensors["image"], time_left) as lease:
+                return await transport.run_async(ask(region=lease.region.name), lease.time_left)
+
+        return await self._retry(attempt, timeout)
+
+    async def info(self, timeout: float | None = None) -> ModelInfo:
+        call = self._transport.parameters(PIPELINE)
+        return _model_info(await self._retry(partial(self._transport.run_async, call), timeout))
+
+    async def is_ready(self, timeout: float = _READY_TIMEOUT) -> bool:
+        try:
+            return await self._transport.run_async(self._transport.ready(PIPELINE), timeout)
+        except Sam3Error:
+            return False
+
+    async def close(self) -> None:
+        await self._transport.close_async()
+        if self._shared:
+            await asyncio.to_thread(self._shared.close)
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        await self.close()
+
+    async def _ask(
+        self, make: Callable[[Any], Request], image: Any, timeout: float | None
+    ) -> Detections:
+        _wait_for_writers(image)
+        with images.naming(image):
+            return await self.run(await asyncio.to_thread(self._request, make, image), timeout)
+
+    async def _retry(self, attempt: Callable[[float], Awaitable[T]], timeout: float | None) -> T:
+        attempts = self._attempts(timeout)
+        while True:
+            try:
+                return await attempt(attempts.time_left)
+            except ServerUnavailable as error:
+                await asyncio.sleep(attempts.pause_after(error))
+
+
+def _keep_large_buffers() -> None:
+    """Freeing one large block teaches glibc to reuse such blocks, where it would map fresh pages
+    for every request and reply. This touches no page."""
+    np.empty(30 << 20, np.uint8)
+
+
+def _wait_for_writers(image: Any) -> None:
+    """Our copy of a GPU array follows the default stream. Make that follow this thread's stream."""
+    if hasattr(image, "__cuda_array_interface__"):
+        image.__dlpack__(stream=1)
+
+
+def _timed(found: Detections, started: float) -> Detections:
+    found.timings["round_trip"] = round((time.perf_counter() - started) * 1000, 3)
+    return found
+
+
+def _model_info(parameters: dict[str, str]) -> ModelInfo:
+    return ModelInfo.from_dict(json.loads(parameters["model_info"]))

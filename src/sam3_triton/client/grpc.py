@@ -1,81 +1,50 @@
-"""Triton's gRPC protocol. Each method describes a call; `run` or `run_async` makes it."""
+"""Triton's gRPC protocol."""
 
-import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import asyncio
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
-from pathlib import Path
-from typing import Any, Generic, TypeVar
+from typing import Any, TypeVar
 
 import grpc
 from tritonclient.grpc import service_pb2, service_pb2_grpc
 
-from sam3_triton.client.address import Address
-from sam3_triton.errors import AuthenticationError, InvalidInput, Sam3Error
+from sam3_triton.client.transport import Call, Transport
+from sam3_triton.errors import AuthenticationError, InvalidInput, Sam3Error, from_wire
 from sam3_triton.host import keys
 from sam3_triton.protocol import kserve
-from sam3_triton.protocol.plain import Tensors
+from sam3_triton.protocol.kserve import Arrays
 
 T = TypeVar("T")
 _INFER = "ModelInfer"
 _GONE = (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED)
 _UNTRUSTED = ("certificate_verify_failed", "hostname verification", "peer name")
+_VARINT, _BYTES = 0, 2  # protobuf's wire types; these messages have no others at their top level
+_INPUT_CONTENTS = service_pb2.ModelInferRequest.RAW_INPUT_CONTENTS_FIELD_NUMBER << 3 | _BYTES
+_OUTPUT_CONTENTS = service_pb2.ModelInferResponse.RAW_OUTPUT_CONTENTS_FIELD_NUMBER << 3 | _BYTES
 
 
-@dataclass(frozen=True)
-class Call(Generic[T]):
-    method: str
-    message: Any
-    read: Callable[[Any], T]
-    admin_key: str = field(default="", repr=False)
-
-
-@dataclass(frozen=True)
-class Placed:
-    """A uint8 tensor that lies in a region of shared memory which the server knows."""
-
-    region: str
-    size: int
-
-
-class GrpcTransport:
-    def __init__(
-        self,
-        address: Address,
-        asynchronous: bool = False,
-        api_key: str | None = None,
-        ca_file: Path | None = None,
-    ) -> None:
-        self._address = address
-        self._library = grpc.aio if asynchronous else grpc
-        self._metadata = ((keys.GRPC_PREFIX + keys.API_KEY, api_key),) if api_key else ()
-        self._roots = ca_file.read_bytes() if ca_file and address.is_tls else None
-        self._channel: Any = None
-        self._stub: Any = None
-        self._connecting = threading.Lock()
-
+class GrpcTransport(Transport):
     def infer(
         self,
         model: str,
-        inputs: Tensors,
+        inputs: Arrays,
         request_id: str = "",
         outputs: Sequence[str] = (),
-        placed: Mapping[str, Placed] | None = None,
-    ) -> Call[Tensors]:
+        region: str = "",
+    ) -> Call[Arrays]:
+        """`region` is the shared memory that holds `image`, if any does."""
         message = service_pb2.ModelInferRequest(model_name=model, id=request_id)
-        for name, array in inputs.items():
+        sent = {name: x for name, x in inputs.items() if not (region and name == "image")}
+        for name, array in sent.items():
             message.inputs.add(name=name, datatype=kserve.datatype(array), shape=array.shape)
-        for name, place in (placed or {}).items():
-            entry = message.inputs.add(name=name, datatype="UINT8", shape=(1, place.size))
-            entry.parameters["shared_memory_region"].string_param = place.region
-            entry.parameters["shared_memory_byte_size"].int64_param = place.size
+        if region:
+            entry = message.inputs.add(name="image", datatype="UINT8", shape=inputs["image"].shape)
+            entry.parameters["shared_memory_region"].string_param = region
+            entry.parameters["shared_memory_byte_size"].int64_param = entry.shape[1]
         for name in outputs:
             message.outputs.add(name=name)
-        return Call(
-            _INFER,
-            kserve.write_request(message, map(kserve.to_buffer, inputs.values())),
-            _read_outputs,
-        )
+        data = write_request(message, map(kserve.to_buffer, sent.values()))
+        return Call(_INFER, data, _read_outputs)
 
     def parameters(self, model: str) -> Call[dict[str, str]]:
         return Call("ModelConfig", service_pb2.ModelConfigRequest(name=model), _read_parameters)
@@ -88,50 +57,44 @@ class GrpcTransport:
 
     def run(self, call: Call[T], timeout: float) -> T:
         with self._plain_errors():
-            return call.read(self._invoke(call, timeout))
+            return call.read(self._invoke(self._connection(), call, timeout))
 
     async def run_async(self, call: Call[T], timeout: float) -> T:
+        stub = self._connection(asyncio.get_running_loop())
         with self._plain_errors():
-            return call.read(await self._invoke(call, timeout))
-
-    def close(self) -> None:
-        if self._channel:
-            self._channel.close()
+            return call.read(await self._invoke(stub, call, timeout))
 
     async def close_async(self) -> None:
-        if self._channel:
-            await self._channel.close()
+        if stub := self._connections.pop(asyncio.get_running_loop(), None):
+            await stub.close()
 
-    def _invoke(self, call: Call[Any], timeout: float) -> Any:
-        # Connected on first use, since an asyncio channel belongs to the loop that is running then.
-        with self._connecting:
-            if self._stub is None:
-                self._channel = self._connect()
-                self._stub = service_pb2_grpc.GRPCInferenceServiceStub(self._channel)
-                # Bytes in and out: `frames` writes and reads these messages.
-                self._stub.ModelInfer = self._channel.unary_unary(
-                    f"/inference.GRPCInferenceService/{_INFER}", _registered_method=True
-                )
-        metadata = self._metadata
-        if call.admin_key:
-            metadata = ((keys.GRPC_PREFIX + keys.ADMIN_KEY, call.admin_key),)
-        return getattr(self._stub, call.method)(call.message, timeout=timeout, metadata=metadata)
+    def _invoke(self, stub: Any, call: Call[Any], timeout: float) -> Any:
+        headers = call.headers or ({keys.API_KEY: self._api_key} if self._api_key else {})
+        metadata = tuple((keys.GRPC_PREFIX + name, value) for name, value in headers.items())
+        return getattr(stub, call.method)(call.message, timeout=timeout, metadata=metadata)
 
-    def _connect(self) -> Any:
-        options = {
-            "grpc.max_send_message_length": -1,
-            "grpc.max_receive_message_length": -1,
-            "grpc.initial_reconnect_backoff_ms": 100,
-            "grpc.max_reconnect_backoff_ms": 1000,
-            "grpc.enable_http_proxy": int(not self._address.is_loopback),
-            "grpc.use_local_subchannel_pool": 1,  # or a new client inherits an old one's back-off
-        }
-        if not self._address.is_tls:
-            return self._library.insecure_channel(self._address.target, list(options.items()))
-        credentials = grpc.ssl_channel_credentials(self._roots)
-        return self._library.secure_channel(
-            self._address.target, credentials, list(options.items())
+    def _connect(self, asynchronous: bool) -> Any:
+        library, address = grpc.aio if asynchronous else grpc, self.address
+        options = [
+            ("grpc.max_send_message_length", -1),
+            ("grpc.max_receive_message_length", -1),
+            ("grpc.initial_reconnect_backoff_ms", 100),
+            ("grpc.max_reconnect_backoff_ms", 1000),
+            ("grpc.enable_http_proxy", int(not address.is_loopback)),
+            ("grpc.use_local_subchannel_pool", 1),  # or a new client inherits an old one's back-off
+        ]
+        if address.is_tls:
+            roots = grpc.ssl_channel_credentials(self._ca_file and self._ca_file.read_bytes())
+            channel = library.secure_channel(address.target, roots, options)
+        else:
+            channel = library.insecure_channel(address.target, options)
+        stub = service_pb2_grpc.GRPCInferenceServiceStub(channel)
+        # Bytes in and out: `write_request` and `read_reply` frame these messages.
+        stub.ModelInfer = channel.unary_unary(
+            f"/inference.GRPCInferenceService/{_INFER}", _registered_method=True
         )
+        stub.close = channel.close
+        return stub
 
     @contextmanager
     def _plain_errors(self) -> Iterator[None]:
@@ -141,29 +104,29 @@ class GrpcTransport:
             raise self._translate(error.code(), error.details() or "") from None
 
     def _translate(self, code: grpc.StatusCode, details: str) -> Sam3Error:
+        if ours := from_wire(details):
+            return ours
         if code == grpc.StatusCode.INVALID_ARGUMENT:
             return InvalidInput(details)
         if code == grpc.StatusCode.DEADLINE_EXCEEDED:
-            return self._address.late()
+            return self.address.late()
         if "protocol is restricted" in details and keys.ADMIN_KEY in details:
-            return AuthenticationError(
-                f"the server at {self._address.target} refused the admin key"
-            )
+            return AuthenticationError(f"the server at {self.address.target} refused the admin key")
         # Triton gives a wrong key the code of overload; a proxy may use the proper one.
         if "protocol is restricted" in details or code == grpc.StatusCode.UNAUTHENTICATED:
-            return self._address.refused_key(bool(self._metadata))
+            return self.address.refused_key(bool(self._api_key))
         # A proxy resets the stream when its replica dies in mid-reply.
         if code in _GONE or "RST_STREAM" in details:
             if any(sign in details.lower() for sign in _UNTRUSTED):
-                return self._address.untrusted(details[-100:])
+                return self.address.untrusted(details[-100:])
             if "connect" in details or "resol" in details:
-                return self._address.unreachable(details.rpartition(": ")[2])
-            return self._address.unavailable(details)
-        return self._address.failed(details)
+                return self.address.unreachable(details.rpartition(": ")[2])
+            return self.address.unavailable(details)
+        return self.address.failed(details)
 
 
-def _read_outputs(message: bytes) -> Tensors:
-    reply, contents = kserve.read_reply(message)
+def _read_outputs(message: bytes) -> Arrays:
+    reply, contents = read_reply(message)
     return {
         output.name: kserve.from_bytes(data, output.datatype, output.shape)
         for output, data in zip(reply.outputs, contents, strict=True)
@@ -172,3 +135,48 @@ def _read_outputs(message: bytes) -> Tensors:
 
 def _read_parameters(reply: Any) -> dict[str, str]:
     return {key: value.string_value for key, value in reply.config.parameters.items()}
+
+
+def write_request(head: Any, contents: Iterable[bytes | memoryview]) -> bytes:
+    """The tensors are kept out of protobuf, which would copy them twice."""
+    parts = [head.SerializeToString()]
+    for data in contents:
+        parts += [_varint(_INPUT_CONTENTS) + _varint(len(data)), data]
+    return b"".join(parts)
+
+
+def read_reply(data: bytes) -> tuple[Any, list[memoryview]]:
+    """The reply without its tensors' contents, and views of those."""
+    view, at = memoryview(data), 0
+    head, contents = [], []
+    while at < len(view):
+        start = at
+        tag, at = _read_varint(view, at)
+        if tag & 7 not in (_VARINT, _BYTES):
+            whole = service_pb2.ModelInferResponse.FromString(data)
+            return whole, [memoryview(each) for each in whole.raw_output_contents]
+        value, at = _read_varint(view, at)
+        if tag & 7 == _BYTES:
+            at += value
+        if tag == _OUTPUT_CONTENTS:
+            contents.append(view[at - value : at])
+        else:
+            head.append(view[start:at])
+    return service_pb2.ModelInferResponse.FromString(b"".join(head)), contents
+
+
+def _varint(value: int) -> bytes:
+    digits = bytearray()
+    while value > 127:
+        digits.append(value & 127 | 128)
+        value >>= 7
+    return bytes([*digits, value])
+
+
+def _read_varint(view: memoryview, at: int) -> tuple[int, int]:
+    value = shift = 0
+    while True:
+        value |= (view[at] & 127) << shift
+        at, shift = at + 1, shift + 7
+        if view[at - 1] < 128:
+            return value, at

@@ -9,7 +9,6 @@ from typing import Any
 
 from tritonclient.grpc import service_pb2
 
-from sam3_triton.client.outgoing import Outgoing
 from sam3_triton.errors import SetupError
 from sam3_triton.protocol import kserve
 
@@ -40,8 +39,8 @@ class SystemRegion:
     def registered(self) -> None:
         self._path.unlink(missing_ok=True)  # both sides have it mapped, and a crash leaves no file
 
-    def write(self, outgoing: Outgoing) -> None:
-        self._memory[: outgoing.size] = kserve.to_buffer(outgoing.tensors["image"])
+    def write(self, image: Any) -> None:
+        self._memory[: image.size] = kserve.to_buffer(image)
 
     def free(self) -> None:
         self._path.unlink(missing_ok=True)
@@ -71,9 +70,9 @@ class CudaRegion:
     def registered(self) -> None:
         pass
 
-    def write(self, outgoing: Outgoing) -> None:
+    def write(self, image: Any) -> None:
         # Flat, or tritonclient may take an axis of size 1 for a gap.
-        flat = outgoing.on_gpu.reshape(-1)
+        flat = image.reshape(-1)
         self._cuda.set_shared_memory_region_from_dlpack(self._handle, [flat])
 
     def free(self) -> None:

@@ -9,10 +9,9 @@ from typing import Any, Self
 
 from tritonclient.grpc import service_pb2
 
-from sam3_triton.client.address import Address
-from sam3_triton.client.grpc import Call, GrpcTransport, Placed
-from sam3_triton.client.outgoing import Outgoing
+from sam3_triton.client.grpc import GrpcTransport
 from sam3_triton.client.regions import CudaRegion, Region, SystemRegion
+from sam3_triton.client.transport import Address, Call
 from sam3_triton.errors import (
     AuthenticationError,
     InvalidInput,
@@ -43,20 +42,21 @@ class SharedMemory:
         self._all: dict[Region, Claim] = {}
         self._lock = threading.Lock()
 
-    def place(self, outgoing: Outgoing, timeout: float) -> "Lease":
-        deadline = time.monotonic() + timeout
-        gpu = None if outgoing.on_gpu is None else outgoing.on_gpu.__dlpack_device__()[1]
+    def place(self, image: Any, timeout: float) -> "Lease":
+        """`image` is one row of bytes, on the host or on a GPU."""
+        deadline, size = time.monotonic() + timeout, image.shape[1]
+        gpu = image.__dlpack_device__()[1] if hasattr(image, "__cuda_array_interface__") else None
         with self._lock:
             alike = [region for region in self._idle if region.gpu == gpu]
             region = max(alike, key=lambda region: region.size, default=None)
             if region:
                 self._idle.remove(region)
-        if region and region.size < outgoing.size:
+        if region and region.size < size:
             self._discard(region)
             region = None
-        region = region or self._register(outgoing.size, gpu, timeout)
-        region.write(outgoing)
-        return Lease(self, region, Placed(region.name, outgoing.size), deadline)
+        region = region or self._register(size, gpu, timeout)
+        region.write(image)
+        return Lease(self, region, deadline)
 
     def give_back(self, region: Region) -> None:
         with self._lock:
@@ -117,7 +117,9 @@ class SharedMemory:
             key = self._key_file.read_text().strip()  # each time: every `sam3 serve` has its own
         except OSError:
             key = ""  # a stock tritonserver needs none
-        self._transport.run(Call(method, message, bool, admin_key=key), timeout)
+        self._transport.run(
+            Call(method, message, bool, {keys.ADMIN_KEY: key} if key else {}), timeout
+        )
 
 
 @dataclass(frozen=True)
@@ -126,7 +128,6 @@ class Lease:
 
     owner: SharedMemory
     region: Region
-    placed: Placed
     deadline: float
 
     @property

@@ -5,7 +5,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from rich.console import Console
 from rich.progress import Progress, TaskID
@@ -13,17 +13,15 @@ from rich.progress import Progress, TaskID
 from sam3_triton.artifacts.toolkit import load_bindings
 from sam3_triton.errors import CheckpointError, SetupError
 from sam3_triton.export.bundle import Graph
+from sam3_triton.export.target import Target
 from sam3_triton.outputs import replacing
-
-if TYPE_CHECKING:
-    from sam3_triton.export.plans import Target
 
 log = logging.getLogger(__name__)
 
 REPORT_EVERY = 30  # seconds, where there is no terminal for progress bars
 
 
-def build_plan(source: Path, output: Path, plan: Graph, target: "Target") -> None:
+def build_plan(source: Path, output: Path, plan: Graph, target: Target) -> None:
     trt, logger = load_bindings(target.toolkit, target.plugins)
     logger.take_errors()  # of tactics that an earlier build tried and dropped
     try:
@@ -79,7 +77,7 @@ def _keep_only_contract(network: Any, plan: Graph) -> None:
 
 
 @contextmanager
-def _timing_cache(config: Any, target: "Target") -> Iterator[None]:
+def _timing_cache(config: Any, target: Target) -> Iterator[None]:
     if target.toolkit.rtx:  # it times nothing while it builds
         yield
         return

@@ -9,7 +9,19 @@ from pathlib import Path
 from sam3_triton.artifacts.manifest import BUILD, EXPORT, TOKENIZER, WHOLE, Entry, Manifest, Recipe
 from sam3_triton.artifacts.onnx_header import read_header
 from sam3_triton.artifacts.tensors import file_tensors, shape_of
-from sam3_triton.contract import DECODER, STAGES, TEXT, VISION, ModelSpec, StageSpec, axis_ranges
+from sam3_triton.contract import (
+    DECODER,
+    DETECTOR,
+    STAGES,
+    TEXT,
+    VISION,
+    ModelSpec,
+    StageSpec,
+    axis_ranges,
+    is_published,
+    stages_of,
+    tasks_of,
+)
 from sam3_triton.errors import CheckpointError
 from sam3_triton.export.bundle import Bundle, Graph
 from sam3_triton.host import files
@@ -27,11 +39,19 @@ def holds_weights(folder: Path) -> bool:
 
 
 def holds_onnx(folder: Path) -> bool:
-    return any((folder / name).exists() for name in (EXPORT, *(f"{s}.onnx" for s in STAGES)))
+    return any((folder / name).exists() for name in (EXPORT, *(f"{s}.onnx" for s in DETECTOR)))
 
 
 def holds_plans(folder: Path) -> bool:
     return (folder / BUILD).exists()
+
+
+def exported_folder(checkpoint: str) -> Path | None:
+    """The folder that `checkpoint` names, if it holds ONNX files or plans and no weights."""
+    folder = Path(checkpoint).expanduser().absolute()
+    if checkpoint in ("demo", "random") or not folder.is_dir() or holds_weights(folder):
+        return None
+    return folder if holds_onnx(folder) or holds_plans(folder) else None
 
 
 def open_onnx(folder: Path) -> Bundle:
@@ -72,14 +92,15 @@ def source_of(plans: Bundle) -> Bundle | None:
     return replace(plans, graphs=graphs) if len(graphs) == len(plans.graphs) else None
 
 
-def four_stages(bundle: Bundle, folder: Path) -> Bundle:
-    """All that it takes to answer requests, or an error."""
-    if missing := [stage for stage in STAGES if stage not in bundle.graphs]:
+def servable(bundle: Bundle, folder: Path) -> Bundle:
+    """The stages of each task that it has in full, or an error."""
+    if missing := [stage for stage in DETECTOR if stage not in bundle.graphs]:
         hint = "; its whole-model graph is for programs of your own" * (WHOLE in bundle.graphs)
         raise CheckpointError(f"{folder} lacks {', '.join(missing)}{hint}")
     if not bundle.tokenizer.is_file():
         raise CheckpointError(f"{folder} lacks {TOKENIZER}: copy it from the checkpoint")
-    return replace(bundle, graphs={stage: bundle.graphs[stage] for stage in STAGES})
+    stages = stages_of(tasks_of(bundle.graphs))
+    return replace(bundle, graphs={stage: bundle.graphs[stage] for stage in stages})
 
 
 def _entries(folder: Path, manifest: Manifest) -> dict[str, Entry]:
@@ -90,13 +111,13 @@ def _entries(folder: Path, manifest: Manifest) -> dict[str, Entry]:
     if stale := [name for name, made in recipes.items() if (made.checkpoint, made.size) != origin]:
         raise CheckpointError(
             f"in {folder}, {', '.join(stale)} came from another checkpoint or size than the rest: "
-            "write all four stages again"
+            "write all the stages again"
         )
     return entries
 
 
 def _open_bare(folder: Path) -> Bundle:
-    paths = {stage: folder / f"{stage}.onnx" for stage in STAGES}
+    paths = {stage: folder / f"{stage}.onnx" for stage in DETECTOR}
     if missing := [path.name for path in paths.values() if not path.is_file()]:
         raise CheckpointError(f"{folder} lacks {', '.join(missing)}")
     headers = {stage: read_header(path) for stage, path in paths.items()}
@@ -124,10 +145,10 @@ def _open_bare(folder: Path) -> Bundle:
         name=folder.name,
         fingerprint=files.short_hash(*map(_content_hash, paths.values())),
     )
-    published = "mask_ranks" not in headers[DECODER].inputs
+    published = is_published(headers[DECODER].inputs)
     if not spec.queries:
         spec = replace(spec, queries=_count_queries(paths[DECODER], spec, published))
-    graphs = {stage: _read_graph(folder, stage, spec, published) for stage in STAGES}
+    graphs = {stage: _read_graph(folder, stage, spec, published) for stage in DETECTOR}
     return Bundle(spec, folder / TOKENIZER, graphs, published=published)
 
 
@@ -138,12 +159,11 @@ def _count_queries(path: Path, spec: ModelSpec, published: bool) -> int:
         if find_spec("onnxruntime") is None:
             return ModelSpec().queries
         tensors = file_tensors(path, DECODER, spec, published)
-        run_in_child("the trial run", f"{__name__}:write_query_count", path, tensors, spec, memo)
+        write_text(memo, str(run_in_child("the trial run", _run_for_queries, path, tensors, spec)))
     return int(memo.read_text())
 
 
-def write_query_count(path: Path, tensors: StageSpec, spec: ModelSpec, memo: Path) -> None:
-    """The child process's part."""
+def _run_for_queries(path: Path, tensors: StageSpec, spec: ModelSpec) -> int:
     import numpy as np
     import onnxruntime
 
@@ -158,7 +178,7 @@ def write_query_count(path: Path, tensors: StageSpec, spec: ModelSpec, memo: Pat
     except Exception as error:  # a graph may well suit TensorRT and not the CPU
         count = ModelSpec().queries
         log.warning("Taking %s to have %d queries: a trial run failed (%s).", path, count, error)
-    write_text(memo, str(count))
+    return int(count)
 
 
 def _read_graph(folder: Path, stage: str, spec: ModelSpec, published: bool) -> Graph:

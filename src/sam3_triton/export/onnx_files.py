@@ -13,6 +13,7 @@ from sam3_triton.export.bundle import Bundle, Graph, writing
 from sam3_triton.host import files
 from sam3_triton.host.cache import cache_dir, hold
 from sam3_triton.host.child import run_in_child
+from sam3_triton.host.failures import failing
 from sam3_triton.network.checkpoint import Checkpoint
 
 log = logging.getLogger(__name__)
@@ -24,14 +25,14 @@ MAX_BAKED_PROMPTS = 32  # they go through the decoder as one batch
 def revision() -> str:
     """Changes with the code that shapes the graphs, so that an upgrade leaves none stale."""
     package = Path(__file__).parents[1]
-    sources = [*sorted(package.glob("network/*.py")), package / "convert" / "tracing.py"]
+    sources = [*sorted(package.glob("network/*.py")), package / "export" / "tracing.py"]
     return files.short_hash(*(path.read_bytes() for path in sources))
 
 
 def cached_exports(checkpoint: Checkpoint, precisions: Mapping[str, Precision]) -> Bundle:
     """Where these stages belong in the cache. Nothing is written yet."""
     spec, graphs = checkpoint.spec, {}
-    for stage in sorted(precisions, key=STAGES.index):
+    for stage in filter(precisions.__contains__, STAGES):
         precision = precisions[stage]
         graphs[stage] = Graph(
             cache_dir("exports", f"{spec.fingerprint}-{spec.image_size}-{precision}"),
@@ -99,6 +100,7 @@ def export_to(folder: Path, cached: Bundle, device: str = "cpu", force: bool = F
     return bundle
 
 
+@failing("the export")
 def write_graphs(bundle: Bundle, device: str) -> None:
     """The child process's part."""
     from sam3_triton.export.tracing import export_graph
@@ -116,7 +118,7 @@ def _export(bundle: Bundle, graphs: list[Graph], device: str) -> None:
     if graphs:
         require_extra("build", "Exporting", "torch", "onnx", "onnxscript")
         job = replace(bundle, graphs={graph.name: graph for graph in graphs})
-        run_in_child("the export", f"{__name__}:write_graphs", job, device)
+        run_in_child("the export", write_graphs, job, device)
 
 
 def _because(graph: Graph) -> str:

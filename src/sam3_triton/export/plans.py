@@ -1,71 +1,28 @@
 """Which TensorRT plans this machine needs, and building those that are not current."""
 
 import logging
-import os
 import tempfile
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 
 from sam3_triton.artifacts.configs import plan_config, to_text
-from sam3_triton.artifacts.manifest import BUILD, Recipe
+from sam3_triton.artifacts.manifest import BUILD
 from sam3_triton.artifacts.tensors import profiles
-from sam3_triton.artifacts.toolkit import Toolkit, find_toolkit
-from sam3_triton.contract import MAX_IMAGES, axis_ranges
-from sam3_triton.errors import InvalidInput, SetupError, require_extra
+from sam3_triton.contract import axis_ranges
+from sam3_triton.errors import require_extra
 from sam3_triton.export.bundle import Bundle, Graph, writing
 from sam3_triton.export.onnx_files import ensure_exports
+from sam3_triton.export.target import Target
 from sam3_triton.host import files
 from sam3_triton.host.cache import cache_dir, hold
 from sam3_triton.host.child import run_in_child
-from sam3_triton.host.gpus import first_gpu
+from sam3_triton.host.failures import failing
 from sam3_triton.outputs import replacing, write_text
 
 log = logging.getLogger(__name__)
-
-WORKSPACE_VARIABLE = "SAM3_WORKSPACE_MB"
-
-
-@dataclass(frozen=True)
-class Target:
-    """What plans are built with, and for."""
-
-    toolkit: Toolkit
-    gpu: str
-    max_batch: int = MAX_IMAGES
-    plugins: tuple[str, ...] = ()
-    workspace_mb: int | None = None  # by default, TensorRT may use all of the GPU's memory
-
-    @classmethod
-    def here(cls, max_batch: int = MAX_IMAGES, plugins: Sequence[str] = ()) -> "Target":
-        paths = [Path(plugin).expanduser().absolute() for plugin in plugins]
-        if missing := [path for path in paths if not path.is_file()]:
-            raise InvalidInput(f"the plugin {missing[0]} is not a file")
-        workspace = os.environ.get(WORKSPACE_VARIABLE) or None
-        if workspace is not None and not (workspace.isdecimal() and int(workspace)):
-            raise InvalidInput(f"{WORKSPACE_VARIABLE} is {workspace!r}; it must be a number of MB")
-        toolkit, gpu = find_toolkit(), first_gpu()
-        if gpu is None and not toolkit.rtx:
-            raise SetupError(f"{toolkit} needs a GPU, and none is visible; `sam3 doctor` says why")
-        return cls(
-            toolkit,
-            "any RTX GPU" if toolkit.rtx else str(gpu),
-            max_batch,
-            tuple(map(str, paths)),
-            int(workspace) if workspace else None,
-        )
-
-    def recipe(self, recipe: Recipe) -> Recipe:
-        plugins = {Path(plugin).name: files.digest(Path(plugin)) for plugin in self.plugins}
-        version = "RTX " * self.toolkit.rtx + self.toolkit.version
-        return replace(recipe, tensorrt=version, gpu=self.gpu, plugins=plugins)
-
-    @property
-    def timing_cache(self) -> Path:
-        """Kernel timings, which make each later build on this machine quicker."""
-        return cache_dir("timings", f"{files.short_hash(str(self.toolkit), self.gpu)}.cache")
 
 
 def cached_plans(onnx: Bundle, target: Target) -> Bundle:
@@ -93,7 +50,7 @@ def ensure_plans(onnx: Bundle, target: Target, force: bool = False) -> Bundle:
             ensure_exports(onnx, [graph.name for graph in pending])
             if pending:
                 job = replace(plans, graphs={graph.name: graph for graph in pending})
-                run_in_child("the build", f"{__name__}:write_plans", onnx, job, target)
+                run_in_child("the build", write_plans, onnx, job, target)
     return plans
 
 
@@ -127,6 +84,7 @@ def build_to(folder: Path, onnx: Bundle, target: Target) -> Bundle:
     return plans
 
 
+@failing("the build")
 def write_plans(onnx: Bundle, plans: Bundle, target: Target) -> None:
     """The child process's part."""
     from sam3_triton.export import builder, trtexec

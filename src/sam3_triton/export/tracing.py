@@ -4,6 +4,7 @@ import json
 import logging
 import shutil
 import warnings
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,16 @@ from torch import Tensor, nn
 
 from sam3_triton.artifacts.manifest import WHOLE
 from sam3_triton.artifacts.tensors import shape_of
-from sam3_triton.contract import DECODER, GEOMETRY, PADDING_LABEL, TEXT, VISION, StageSpec
+from sam3_triton.contract import (
+    DECODER,
+    GEOMETRY,
+    PADDING_LABEL,
+    TEXT,
+    VISION,
+    Range,
+    StageSpec,
+    axis_ranges,
+)
 from sam3_triton.export.bundle import Graph
 from sam3_triton.network.checkpoint import Checkpoint
 from sam3_triton.network.stages import load_stages
@@ -23,8 +33,6 @@ from sam3_triton.pipeline.tokenizer import Tokenizer
 
 OPSETS = {"fp32": 20, "fp16": 20, "bf16": 22}  # Conv takes BF16 only from 22
 LARGEST_FILE = 2_000_000_000  # protobuf's limit is 2 GiB: larger weights go in a second file
-# Above 1 and all different, or the tracer would take axes for fixed or for equal.
-EXAMPLE_SIZES = {"images": 2, "prompts": 3, "boxes": 5, "masks": 7, "prompt_tokens": 41}
 
 
 class Typed(nn.Module):
@@ -76,20 +84,24 @@ def export_graph(checkpoint: Checkpoint, graph: Graph, device: str) -> list[Path
         module: nn.Module = WholeModel(checkpoint, graph, device)
     else:
         module = load_stages(checkpoint, [graph.name], device, precision)[graph.name]
-    model = _trace(Typed(module, tensors).eval(), tensors, OPSETS[precision], device)
-    for value in model.graph.inputs:
-        if value.name == "mask_ranks":  # with a default, callers who do not know it still work
-            ranks = np.arange(checkpoint.config.queries.num_queries, dtype=np.int64)
-            value.const_value = ir.tensor(ranks, name=value.name)
+    ranges = axis_ranges(checkpoint.spec)
+    model = _trace(Typed(module, tensors).eval(), tensors, ranges, OPSETS[precision], device)
+    for value, tensor in zip(model.graph.inputs, tensors.inputs, strict=True):
+        if tensor.picks:  # with a default, callers who do not know it still work
+            every = np.arange(ranges[str(tensor.dims[0])].max, dtype=tensor.dtype)
+            value.const_value = ir.tensor(every, name=value.name)
             model.graph.register_initializer(value)
     if graph.recipe.prompts:
         model.metadata_props["prompts"] = json.dumps(graph.recipe.prompts)
     return _save(model, graph.path)
 
 
-def _trace(module: nn.Module, tensors: StageSpec, opset: int, device: str) -> Any:
+def _trace(
+    module: nn.Module, tensors: StageSpec, ranges: Mapping[str, Range], opset: int, device: str
+) -> Any:
+    sizes = {name: axis.example for name, axis in ranges.items()}
     examples = tuple(
-        torch.ones(shape_of(x, EXAMPLE_SIZES), dtype=getattr(torch, x.dtype), device=device)
+        torch.ones(shape_of(x, sizes), dtype=getattr(torch, x.dtype), device=device)
         for x in tensors.inputs
     )
     axes = tuple(

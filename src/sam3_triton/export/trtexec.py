@@ -5,20 +5,17 @@ import subprocess
 import tempfile
 import time
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from sam3_triton.errors import SetupError
 from sam3_triton.export.builder import REPORT_EVERY
 from sam3_triton.export.bundle import Graph
+from sam3_triton.export.target import Target
 from sam3_triton.host.child import die_with_parent
-
-if TYPE_CHECKING:
-    from sam3_triton.export.plans import Target
 
 log = logging.getLogger(__name__)
 
 
-def build_plan(source: Path, output: Path, plan: Graph, target: "Target") -> None:
+def build_plan(source: Path, output: Path, plan: Graph, target: Target) -> None:
     target.timing_cache.parent.mkdir(parents=True, exist_ok=True)
     start = time.monotonic()
     with tempfile.TemporaryFile("w+", errors="replace") as transcript:
@@ -40,7 +37,7 @@ def build_plan(source: Path, output: Path, plan: Graph, target: "Target") -> Non
         raise SetupError(f"trtexec could not build {plan.name}:{errors}")
 
 
-def command(source: Path, output: Path, plan: Graph, target: "Target") -> list[str]:
+def command(source: Path, output: Path, plan: Graph, target: Target) -> list[str]:
     flags = [f"--onnx={source}", f"--saveEngine={output}", "--skipInference"]
     flags.append(f"--timingCacheFile={target.timing_cache}")
     flags += ["--stronglyTyped"] * (target.toolkit.major < 11)  # from 11 on, every network is

@@ -14,20 +14,24 @@ def copy(source: Path, target: Path) -> None:
             shutil.copyfile(source, partial)
 
 
-def digest(path: Path) -> str:
-    """A hash of the content, remembered for as long as the file is untouched."""
+def digest(*paths: Path) -> str:
+    """A hash of their content, remembered for as long as the files are untouched."""
     import xxhash
 
-    status = path.stat()
-    if status.st_size < 1 << 24:  # quick to read, and could change twice within one clock tick
-        return str(xxhash.xxh3_64_hexdigest(path.read_bytes()))
-    memo = cache_dir("fingerprints", short_hash(path.resolve(), status.st_size, status.st_ctime_ns))
-    if not memo.exists():
+    def read() -> str:
         state = xxhash.xxh3_64()
-        with path.open("rb") as file:
-            while block := file.read(1 << 22):
-                state.update(block)
-        write_text(memo, state.hexdigest())
+        for path in paths:
+            with path.open("rb") as file:
+                hashlib.file_digest(file, lambda: state)  # type: ignore[arg-type,return-value]
+        return state.hexdigest()
+
+    stamps = [(path.resolve(), path.stat().st_size, path.stat().st_ctime_ns) for path in paths]
+    # A small file is quick to read, and could change twice within one clock tick.
+    if sum(size for _, size, _ in stamps) < 1 << 24:
+        return read()
+    memo = cache_dir("fingerprints", short_hash(*stamps))
+    if not memo.exists():
+        write_text(memo, read())
     return memo.read_text()
 
 

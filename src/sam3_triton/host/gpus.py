@@ -85,6 +85,28 @@ def usable_gpus() -> tuple[Gpu, ...]:
     return driver.gpus if (driver := claim_gpus()) else ()
 
 
+def first_gpu() -> str | None:
+    """The type of device 0, which is the one that plans are built on."""
+    return next(map(str, usable_gpus()), None)
+
+
+def cuda_obstacle() -> str:
+    """Why PyTorch cannot run on a GPU here, or nothing if it can."""
+    driver, package = claim_gpus(), find_spec("torch")
+    if driver is None or not driver.gpus:
+        fault = driver and driver.fault
+        return f"no GPU can be used ({fault})" if fault else "no GPU is visible"
+    if package is None or package.origin is None:
+        return "PyTorch is not installed"
+    source = Path(package.origin).with_name("version.py").read_text()
+    built_for = re.search(r"""^cuda\b.*= *['"](\d+)""", source, re.MULTILINE)
+    if built_for is None:
+        return "this PyTorch was built without CUDA"
+    if int(built_for[1]) > driver.cuda[0]:
+        return f"this PyTorch needs CUDA {built_for[1]}, and the driver has {driver.cuda[0]}"
+    return ""
+
+
 def showing(indexes: Sequence[int], environment: Mapping[str, str]) -> str:
     """The CUDA_VISIBLE_DEVICES that leaves these of the GPUs that `environment` shows."""
     visible = environment.get("CUDA_VISIBLE_DEVICES")
@@ -151,25 +173,3 @@ def _kernel_version() -> str:
 
 if __name__ == "__main__":
     print(json.dumps(globals()[sys.argv[1]](ctypes.CDLL(sys.argv[2]))))
-
-
-def first_gpu() -> str | None:
-    """The type of device 0, which is the one that plans are built on."""
-    return next(map(str, usable_gpus()), None)
-
-
-def cuda_obstacle() -> str:
-    """Why PyTorch cannot run on a GPU here, or nothing if it can."""
-    driver, package = claim_gpus(), find_spec("torch")
-    if driver is None or not driver.gpus:
-        fault = driver and driver.fault
-        return f"no GPU can be used ({fault})" if fault else "no GPU is visible"
-    if package is None or package.origin is None:
-        return "PyTorch is not installed"
-    source = Path(package.origin).with_name("version.py").read_text()
-    built_for = re.search(r"""^cuda\b.*= *['"](\d+)""", source, re.MULTILINE)
-    if built_for is None:
-        return "this PyTorch was built without CUDA"
-    if int(built_for[1]) > driver.cuda[0]:
-        return f"this PyTorch needs CUDA {built_for[1]}, and the driver has {driver.cuda[0]}"
-    return ""

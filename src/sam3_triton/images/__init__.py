@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from PIL import Image, ImageFile, UnidentifiedImageError
 
 from sam3_triton import tracebacks
-from sam3_triton.errors import InvalidInput
+from sam3_triton.errors import InvalidImage, InvalidInput
 from sam3_triton.images.headers import declared_size
 from sam3_triton.images.samples import Pixels, from_array, orientation, to_8_bits, upright_rgb
 from sam3_triton.limits import Limits
@@ -51,7 +51,7 @@ def read(image: ImageLike) -> bytes | Pixels:
         try:
             array = np.asarray(image)
         except (TypeError, RuntimeError) as error:  # such as a tensor that is on a GPU
-            raise InvalidInput(f"the image cannot be read as an array: {error}") from None
+            raise InvalidImage(f"the image cannot be read as an array: {error}") from None
         return from_array(array)
     raise InvalidInput(
         f"an image is a path, bytes, a file, a PIL image or an array; got {type(image).__name__}"
@@ -62,12 +62,15 @@ def load(image: ImageLike, limits: Limits | None = None, page: int | None = None
     """The upright RGB picture that the model sees, and that boxes and masks refer to.
 
     `page` is one of `pages(image)`; by default the first.
+
+    >>> load(demo.SAMPLE).mode
+    'RGB'
     """
     data = read(image)
     with naming(image):
         if isinstance(data, bytes):
             return decode(data, limits or Limits(), page)
-        check_pixels(data.shape[1], data.shape[0], limits or Limits())
+        (limits or Limits()).check_pixels(data.shape[1], data.shape[0])
         return Image.fromarray(data)
 
 
@@ -87,10 +90,10 @@ def naming(image: ImageLike) -> Iterator[None]:
     """Put the file's name into errors about it: the server only ever sees bytes."""
     try:
         yield
-    except InvalidInput as error:
+    except InvalidImage as error:
         name = getattr(image, "name", None) if isinstance(image, io.IOBase) else image
-        if isinstance(name, str | os.PathLike) and str(error).startswith("the image "):
-            raise InvalidInput(f"{os.fspath(name)}: {error}") from None
+        if isinstance(name, str | os.PathLike):
+            raise InvalidImage(f"{os.fspath(name)}: {error}") from None
         raise
 
 
@@ -129,10 +132,6 @@ def decode(data: bytes, limits: Limits, page: int | None = None) -> Image.Image:
             if data[24] == 16 and _is_dim_colour(image):
                 return upright_rgb(_with_low_bytes(data), orientation(image))
         return upright_rgb(image)
-
-
-def check_pixels(width: int, height: int, limits: Limits) -> None:
-    limits.check_pixels(width, height)
 
 
 def lift_pillow_limit() -> None:
@@ -186,25 +185,25 @@ def _formats() -> tuple[str, ...]:
 
 def _check_length(data: bytes, limits: Limits) -> None:
     if not data:
-        raise InvalidInput("the image is empty (0 bytes)")
+        raise InvalidImage("the image is empty (0 bytes)")
     if len(data) > limits.max_bytes:
-        raise InvalidInput(f"the image has {len(data):,} bytes; the limit is {limits.max_bytes:,}")
+        raise InvalidImage(f"the image has {len(data):,} bytes; the limit is {limits.max_bytes:,}")
 
 
 def _open(data: bytes, limits: Limits) -> Image.Image:
-    check_pixels(*declared_size(data), limits)
+    limits.check_pixels(*declared_size(data))
     try:
         image = Image.open(io.BytesIO(data), formats=_formats())
     except UnidentifiedImageError:
         if data[4:8] == b"ftyp" and data[8:12] in _HEIC_BRANDS and "HEIF" not in _formats():
-            raise InvalidInput(
+            raise InvalidImage(
                 "the image is HEIC, which needs the 'heic' extra where it is decoded: "
                 'pip install ".[heic]"'
             ) from None
-        raise InvalidInput(
+        raise InvalidImage(
             f"the image is damaged or in none of these formats: {', '.join(_formats())}"
         ) from None
-    check_pixels(*image.size, limits)
+    limits.check_pixels(*image.size)
     return image
 
 
@@ -215,9 +214,9 @@ def _decoding() -> Iterator[None]:
     except (InvalidInput, MemoryError):
         raise
     except Image.DecompressionBombError as error:
-        raise InvalidInput(f"the image is too large: {error}") from None
+        raise InvalidImage(f"the image is too large: {error}") from None
     except Exception as error:  # Pillow's plugins raise almost any type on a damaged file
-        raise InvalidInput(f"the image is truncated or damaged: {error}") from None
+        raise InvalidImage(f"the image is truncated or damaged: {error}") from None
 
 
 def _check_whole_jpeg(image: Image.Image, data: bytes) -> None:
@@ -231,7 +230,7 @@ def _check_whole_jpeg(image: Image.Image, data: bytes) -> None:
     ):
         longer = Image.open(io.BytesIO(data[:-2] + bytes(range(1, 255)) + _END_OF_JPEG))
         if longer.tobytes() != image.tobytes():
-            raise InvalidInput("the image is truncated or damaged: its data ends too early")
+            raise InvalidImage("the image is truncated or damaged: its data ends too early")
 
 
 def _narrow_transparency_key(image: Image.Image, data: bytes) -> None:

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import ExifTags, Image
 
-from sam3_triton.errors import InvalidInput
+from sam3_triton.errors import InvalidImage
 
 Pixels = NDArray[np.uint8]  # [height, width, 3], RGB
 
@@ -32,7 +32,7 @@ def orientation(image: Image.Image) -> int:
 def upright_rgb(image: Image.Image, exif_orientation: int | None = None) -> Image.Image:
     image.load()  # first, since loading a TIFF turns it upright and drops the tag
     if not image.width or not image.height:
-        raise InvalidInput(f"the image has no pixels ({image.width} x {image.height})")
+        raise InvalidImage(f"the image has no pixels ({image.width} x {image.height})")
     turn = _TURNS.get(exif_orientation or orientation(image))
     if image.mode.startswith(("I", "F")):
         samples = np.asarray(image)
@@ -60,7 +60,7 @@ def from_array(array: NDArray[Any]) -> Pixels:
     if array.ndim == 3 and array.shape[2] not in (1, 3, 4):
         array = array.transpose(1, 2, 0)
     if array.ndim != 3 or array.shape[2] not in (1, 3, 4) or not array.size:
-        raise InvalidInput(f"the image has shape {given}; give one H x W x 3 uint8 RGB array")
+        raise InvalidImage(f"the image has shape {given}; give one H x W x 3 uint8 RGB array")
     array = to_8_bits(array, alpha=array.shape[2] == 4)
     if array.shape[2] == 4:
         return np.asarray(upright_rgb(Image.fromarray(array)))
@@ -91,7 +91,7 @@ def _full_scale(samples: NDArray[Any], bands: int) -> int:
     """The value that means white."""
     kind, what = samples.dtype.kind, describe(bands, samples.dtype.name)
     if kind not in "buif":
-        raise InvalidInput(f"the image has {what}; uint8 is wanted")
+        raise InvalidImage(f"the image has {what}; uint8 is wanted")
     low, high = samples.min(), samples.max()
     if kind in "ui":  # cameras store 10, 12 or 14 bits in 16, and do not say so
         deepest = 32 if samples.dtype.name == "uint32" else 16
@@ -101,7 +101,7 @@ def _full_scale(samples: NDArray[Any], bands: int) -> int:
     else:
         full = 255
     if not 0 <= low <= high <= full:
-        raise InvalidInput(
+        raise InvalidImage(
             f"the image has {what} from {low:g} to {high:g}; give uint8, or floats from 0 to 1"
         )
     return full

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from PIL import Image, ImageChops, UnidentifiedImageError
 from tifffile import COMPRESSION, EXTRASAMPLE, PHOTOMETRIC, TiffFile, TiffPage
 
-from sam3_triton.errors import InvalidInput
+from sam3_triton.errors import InvalidImage, InvalidInput
 from sam3_triton.images import samples
 from sam3_triton.limits import Limits
 
@@ -76,13 +76,13 @@ def _page(data: bytes, number: int | None, limits: Limits) -> Iterator[TiffPage]
         try:
             page = file.pages[number].aspage()
         except IndexError:
-            raise InvalidInput("the image is truncated or damaged: a page is missing") from None
+            raise InvalidImage("the image is truncated or damaged: a page is missing") from None
         limits.check_pixels(page.imagewidth, page.imagelength)
         if page.dtype is None or page.imagedepth != 1:
             raise _no_picture(page)
         unpacked = max(page.size, math.prod(page.chunks)) * page.dtype.itemsize
         if unpacked > (most := _BYTES_A_PIXEL * limits.max_pixels):
-            raise InvalidInput(
+            raise InvalidImage(
                 f"the image has {samples.describe(page.samplesperpixel, page.dtype)}, which "
                 f"unpack to {unpacked:,} bytes; the limit is {most:,}"
             )
@@ -121,7 +121,7 @@ def _picture(page: TiffPage) -> Image.Image:
 def _check_whole(page: TiffPage) -> None:
     ends = map(sum, zip(page.dataoffsets, page.databytecounts, strict=True))
     if len(page.dataoffsets) < math.prod(page.chunked) or max(ends) > page.parent.filehandle.size:
-        raise InvalidInput("the image is truncated or damaged: its data ends too early")
+        raise InvalidImage("the image is truncated or damaged: its data ends too early")
 
 
 def _samples(page: TiffPage) -> NDArray[Any]:
@@ -145,7 +145,7 @@ def _from_palette(page: TiffPage, values: NDArray[Any], bits: int) -> Image.Imag
 def _no_picture(page: TiffPage) -> InvalidInput:
     what = samples.describe(page.samplesperpixel, page.dtype or f"{page.bitspersample}-bit")
     photometric, packing = (getattr(x, "name", x) for x in (page.photometric, page.compression))
-    return InvalidInput(
+    return InvalidImage(
         f"the image is a TIFF with {what} (photometric {photometric}, compression {packing}), "
         "which cannot be shown as one picture; save the bands that you want as RGB or grey"
     )

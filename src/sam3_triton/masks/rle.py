@@ -1,7 +1,11 @@
 """COCO's run-length masks: column by column, starting with a run of zeros."""
 
+from collections.abc import Sequence
+from typing import Any
+
 import numpy as np
 from numpy.typing import NDArray
+from pycocotools import mask as coco
 
 from sam3_triton.errors import InvalidInput
 
@@ -43,9 +47,22 @@ def decompress(counts: str) -> Runs:
     return runs
 
 
-def as_text(counts: memoryview) -> str:
-    # It is ASCII, but Python's ASCII decoder is slow where it starts at an odd address.
-    return str(counts, "latin-1")
+class Packed(Sequence[str]):
+    """Masks that are still bytes. A server only passes them on, and strings would be copies."""
+
+    def __init__(self, parts: Sequence[bytes | memoryview]) -> None:
+        self.parts = parts
+
+    def __len__(self) -> int:
+        return len(self.parts)
+
+    def __getitem__(self, index: Any) -> Any:
+        # It is ASCII, but Python's ASCII decoder is slow where it starts at an odd address.
+        return str(self.parts[index], "latin-1")
+
+
+def as_bytes(masks: Sequence[str]) -> Sequence[bytes | memoryview]:
+    return masks.parts if isinstance(masks, Packed) else [counts.encode() for counts in masks]
 
 
 def from_changes(changes: Runs, pixels: int) -> str:
@@ -66,31 +83,9 @@ def decode(counts: str, height: int, width: int) -> NDArray[np.bool_]:
 
 
 def area(counts: str) -> int:
-    """The pixels in a mask. Reads only the runs of ones: several times faster than `decompress`."""
-    digits = _digits(counts)
-    places = np.flatnonzero(digits < 32)[1::2]
-    steps = ((digits[places] << 3).view(np.int8) >> 3).astype(np.int64)  # signed top digits
-    rows = np.arange(len(places))
-    for _ in range(_MAX_DIGITS):
-        longer = digits[places - 1] >= 32
-        rows, places = rows[longer], places[longer] - 1
-        steps[rows] = steps[rows] * 32 + (digits[places] - 32)
-    runs = steps.cumsum()
-    if len(rows) or runs.min(initial=0) < 0:
-        raise _damaged(counts)
-    return int(runs.sum())
-
-
-def iou(first: str, second: str) -> float:
-    """Intersection over union of two masks of one size, without decoding them."""
-    ends = [np.cumsum(decompress(counts)) for counts in (first, second)]
-    if ends[0][-1] != ends[1][-1]:
-        raise InvalidInput(f"the masks differ in size: {ends[0][-1]:,} and {ends[1][-1]:,} pixels")
-    edges = np.union1d(*ends)
-    lengths = np.diff(edges, prepend=0)
-    in_first, in_second = (np.searchsorted(end, edges) % 2 == 1 for end in ends)
-    union = lengths[in_first | in_second].sum()
-    return float(lengths[in_first & in_second].sum() / union) if union else 0.0
+    """The pixels in a mask."""
+    _digits(counts)  # pycocotools trusts a string to end where a number does
+    return int(coco.area({"size": [0, 0], "counts": counts}))
 
 
 def _digits(counts: str) -> NDArray[np.uint8]:

@@ -1,18 +1,18 @@
 """Finding a checkpoint by name, and what can be known without loading its weights."""
 
-import hashlib
 import json
 import logging
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from sam3_triton import demo
-from sam3_triton.contract import ModelSpec
+from sam3_triton.contract import TASKS, ModelSpec, stages_of
 from sam3_triton.deployment import DEFAULT_CHECKPOINT
 from sam3_triton.errors import CheckpointError, InvalidInput
-from sam3_triton.host.cache import cache_dir
+from sam3_triton.host.files import digest
 from sam3_triton.network.config import Config
 
 log = logging.getLogger(__name__)
@@ -28,7 +28,11 @@ class Checkpoint:
 
     @classmethod
     def open(cls, name: str | Path = DEFAULT_CHECKPOINT, size: int | None = None) -> "Checkpoint":
-        """`name` is `demo`, `random`, a folder or a Hub repository."""
+        """`name` is `demo`, `random`, a folder or a Hub repository.
+
+        >>> Checkpoint.open("demo").spec.image_size
+        252
+        """
         folder = _locate(str(name))
         config = Config.parse(_read_json(folder / "config.json"))
         if size is not None:
@@ -61,6 +65,20 @@ class Checkpoint:
         return files
 
     @cached_property
+    def stages(self) -> tuple[str, ...]:
+        """Those of the tasks that it has weights for."""
+        return stages_of(name for name, task in TASKS.items() if self._has(task.weights))
+
+    def _has(self, prefix: str) -> bool:
+        from safetensors import SafetensorError, safe_open
+
+        for path in self.weight_files if prefix else ():
+            with suppress(SafetensorError), safe_open(path, "np") as file:  # loading names a fault
+                if any(name.startswith(prefix) for name in file.keys()):  # noqa: SIM118
+                    return True
+        return not prefix
+
+    @cached_property
     def spec(self) -> ModelSpec:
         return ModelSpec(
             image_size=self.config.backbone.image_size,
@@ -73,24 +91,9 @@ class Checkpoint:
         )
 
     def _fingerprint(self) -> str:
-        import xxhash
-
         files = [self.folder / "config.json", *self.weight_files]
-        files += [self.tokenizer_file] * self.tokenizer_file.exists()
-        # Every byte counts, since fine-tuning may change one small layer. Reading gigabytes on
-        # each start is avoided by remembering the result for as long as the files are untouched.
-        state = [(str(f.resolve()), f.stat().st_size, f.stat().st_ctime_ns) for f in files]
-        memo = cache_dir("fingerprints", hashlib.sha256(repr(state).encode()).hexdigest())
-        if memo.exists() and (known := memo.read_text()):
-            return known
-        digest = xxhash.xxh3_64()
-        for path in files:
-            with path.open("rb") as file:
-                while block := file.read(1 << 22):
-                    digest.update(block)
-        memo.parent.mkdir(parents=True, exist_ok=True)
-        memo.write_text(digest.hexdigest())
-        return digest.hexdigest()
+        # Every byte counts, since fine-tuning may change one small layer.
+        return digest(*files, *[self.tokenizer_file] * self.tokenizer_file.exists())
 
 
 def _read_json(path: Path) -> dict[str, Any]:

@@ -4,8 +4,10 @@ import json
 import logging
 import shutil
 from pathlib import Path
+from pkgutil import resolve_name
 
 from sam3_triton import demo
+from sam3_triton.contract import STAGES
 from sam3_triton.host.cache import build_once, cache_dir
 from sam3_triton.network.config import Config
 
@@ -22,7 +24,6 @@ def _write(folder: Path) -> None:
     from safetensors.torch import save_file
     from torch import Tensor
 
-    from sam3_triton.network.stages import STAGE_MODULES
     from sam3_triton.network.weights import Weights
 
     log.info("Writing 3.3 GB of random weights to %s, once.", folder.parent)
@@ -38,8 +39,10 @@ def _write(folder: Path) -> None:
         return tensors[name]
 
     raw = {"model_type": "sam3"}
-    for module in STAGE_MODULES.values():
-        module(Config.parse(raw), Weights(draw, torch.device("cpu"), torch.float32))
+    for stage in STAGES.values():
+        resolve_name(stage.module)(
+            Config.parse(raw), Weights(draw, torch.device("cpu"), torch.float32)
+        )
     save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
     (folder / "config.json").write_text(json.dumps(raw))
     for name in ("tokenizer.json", "tokenizer_config.json"):

@@ -1,34 +1,33 @@
-"""The four stage modules by name."""
+"""The stage modules by name."""
 
 from collections.abc import Callable, Iterable
+from pkgutil import resolve_name
 
 import torch
 from torch import nn
 
-from sam3_triton.contract import DECODER, GEOMETRY, STAGES, TEXT, VISION, Precision
+from sam3_triton.contract import STAGES, Precision
 from sam3_triton.network.checkpoint import Checkpoint
 from sam3_triton.network.config import Config
-from sam3_triton.network.decoder import Decoder
-from sam3_triton.network.geometry import GeometryEncoder
-from sam3_triton.network.text import TextEncoder
-from sam3_triton.network.vision import VisionEncoder
 from sam3_triton.network.weights import DTYPES, Weights, safetensors_source
 
 STAGE_MODULES: dict[str, Callable[[Config, Weights], nn.Module]] = {
-    VISION: VisionEncoder,
-    TEXT: TextEncoder,
-    GEOMETRY: GeometryEncoder,
-    DECODER: Decoder,
+    name: resolve_name(stage.module) for name, stage in STAGES.items()
 }
 
 
 def load_stages(
     checkpoint: Checkpoint,
-    stages: Iterable[str] = STAGES,
+    stages: Iterable[str] | None = None,
     device: torch.device | str = "cpu",
     precision: Precision = "fp32",
 ) -> dict[str, nn.Module]:
-    """Each stage reads only its own weights. Call it with the contract's inputs, by name."""
+    """By default, all that the checkpoint has. Call each with the contract's inputs, by name.
+
+    >>> list(load_stages(Checkpoint.open("demo"), ["text-encoder"]))
+    ['text-encoder']
+    """
     source = safetensors_source(checkpoint.weight_files)
     weights = Weights(source, torch.device(device), DTYPES[precision])
-    return {stage: STAGE_MODULES[stage](checkpoint.config, weights).eval() for stage in stages}
+    names = checkpoint.stages if stages is None else stages
+    return {x: resolve_name(STAGES[x].module)(checkpoint.config, weights).eval() for x in names}

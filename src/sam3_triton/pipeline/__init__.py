@@ -1,5 +1,160 @@
-"""Everything between a request and its answer, written once for every runner."""
+"""Everything between a request and its answer, written once for every runner and task."""
 
-from sam3_triton.pipeline.core import Pipeline
+import copy
+import io
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
+from dataclasses import replace
+from functools import partial
+from pkgutil import resolve_name
+from typing import Any, cast
 
-__all__ = ["Pipeline"]
+from PIL import Image
+
+from sam3_triton import images
+from sam3_triton.contract import TASKS
+from sam3_triton.deployment import Deployment
+from sam3_triton.detections import Detections
+from sam3_triton.errors import Unsupported
+from sam3_triton.limits import Limits
+from sam3_triton.masks import rle
+from sam3_triton.pipeline import preprocess, prompting
+from sam3_triton.pipeline.encoder import ImageEncoder
+from sam3_triton.pipeline.job import Handler, Job, attempt
+from sam3_triton.pipeline.lanes import Lane, Lanes, Stopwatch
+from sam3_triton.prompts import Prompts
+from sam3_triton.request import ModelInfo, Request, Segmenter
+from sam3_triton.runners.base import Runner
+from sam3_triton.workflows.tiles import segment_tiled
+
+
+class Pipeline(Segmenter):
+    """Has `Client`'s methods. Threads may share one."""
+
+    def __init__(
+        self,
+        runner: Runner,
+        deployment: Deployment,
+        limits: Limits = Limits(),
+        *,
+        split: bool = False,
+        image_cache_mb: float = 256,
+    ) -> None:
+        self.runner, self.deployment, self.limits, self._split = runner, deployment, limits, split
+        # Each call into PyTorch gives up the GIL, so threads that queue GPU work side by side
+        # spend their time waking each other. They take turns, but never while they wait.
+        self._turn = threading.Lock() if runner.only_queues else nullcontext()
+        self._images = ImageEncoder(runner, deployment.spec.image_size, image_cache_mb)
+        self._handlers: dict[str, Handler] = {
+            task: resolve_name(TASKS[task].handler)(runner, deployment, self._turn)
+            for task in deployment.tasks
+        }
+        self._lanes = Lanes(runner.device)
+
+    def segment(
+        self, image: images.ImageLike, prompts: Prompts, *, tile: int | None = None, **options: Any
+    ) -> Detections:
+        if tile is None:
+            return super().segment(image, prompts, **options)
+        return segment_tiled(self, image, prompts, tile, limits=self.limits, **options)
+
+    def info(self) -> ModelInfo:
+        return self.deployment.info(self._split)
+
+    def run(self, request: Request) -> Detections:
+        answers = list(self.run_batch([request]))
+        if isinstance(answers[0], Exception):
+            raise cast(Exception, answers.pop())  # from no variable, which its traceback would hold
+        found = answers[0]
+        return (
+            replace(found, rles=list(found.rles)) if isinstance(found.rles, rle.Packed) else found
+        )
+
+    def run_batch(self, requests: Sequence[Request]) -> Iterator[Detections | Exception]:
+        """Each answer in turn, as soon as it is ready. A request that fails, fails alone.
+
+        The masks may be `rle.Packed`.
+        """
+        with self._lanes.take() as lane:
+            for group in prompting.chunks(requests, self.deployment.max_batch):
+                jobs = list(map(self._job, group))
+                try:
+                    with lane.working():
+                        self._encode(jobs, lane)
+                    for job in jobs:
+                        with lane.working():
+                            attempt(partial(self._answer, lane), job)
+                        yield job.outcome[0]
+                finally:
+                    lane.finish()  # before the jobs' tensors can be reused on another stream
+                    for job in jobs:
+                        job.outcome.clear()  # an error's traceback holds the job: a cycle
+
+    def is_quick(self, request: Request) -> bool:
+        handler = self._handlers.get(request.task)
+        if not (self.runner.only_queues and handler and handler.is_quick(request)):
+            return False
+        return preprocess.is_quick(request.image, self.runner.device)
+
+    def warm_up(self) -> None:
+        """Send one request down each path, so that no user's request pays for a first use."""
+        jpeg, png = io.BytesIO(), io.BytesIO()
+        picture = Image.linear_gradient("L").convert("RGB").resize((96, 64))
+        picture.save(jpeg, "JPEG")
+        picture.save(png, "PNG")
+        # The limits are for users' requests, and may be lower than these need.
+        unlimited = copy.copy(self)
+        unlimited.limits = Limits()
+        for handler in self._handlers.values():
+            for request in handler.examples(jpeg.getvalue(), png.getvalue()):
+                unlimited.run(request)
+
+    def cache_counts(self) -> dict[str, int]:
+        caches = [("image", self._images.cache)]
+        caches += [item for handler in self._handlers.values() for item in handler.caches.items()]
+        return {
+            f"{name}_{x}": getattr(cache, x) for name, cache in caches for x in ("hits", "misses")
+        }
+
+    def _job(self, request: Request) -> Job:
+        watch = Stopwatch(self.runner.device)
+        if handler := self._handlers.get(request.task):
+            return handler.job_type(request, watch)
+        lacking = [x for x in TASKS[request.task].stages if x not in self.deployment.stages]
+        message = (
+            f"this model cannot {request.task}: it lacks {' and '.join(lacking)}. "
+            "Load a checkpoint that has the weights, or export one again"
+        )
+        return Job(request, watch, [Unsupported(message)])
+
+    def _look_up(self, job: Job) -> None:
+        self._handlers[job.request.task].look_up(job, self.limits)
+        self._images.look_up(job, self.limits)
+
+    def _encode(self, jobs: list[Job], lane: Lane) -> None:
+        """Leaves each job with its features, or with its error."""
+        for job in jobs:
+            attempt(self._look_up, job)
+        unencoded = [job for job in jobs if job.unencoded and not job.outcome]
+        unseen = [job for job in jobs if not job.pyramid and not job.outcome]
+
+        def encode_prompts() -> None:
+            for task, handler in self._handlers.items():
+                attempt(handler.encode, *(job for job in unencoded if job.request.task == task))
+
+        threaded = bool(unencoded and unseen) and not self.runner.only_queues
+        turn = self._turn if all(job.jpeg for job in unseen) else nullcontext()  # Pillow is slow
+        with turn, lane.meanwhile(encode_prompts, threaded):
+            self._images.encode(unseen, self.limits)
+        # Asked only now, so that the GPU never waits for the host's verdict on a sound file.
+        self._images.encode_unsound(unseen, self.limits)
+
+    def _answer(self, lane: Lane, job: Job) -> None:
+        handler = self._handlers[job.request.task]
+        found = handler.answer(job)
+        lane.finish()  # other lanes may read what is cached at once
+        handler.remember(job)
+        self._images.remember(job)
+        found.timings.update(job.watch.read())
+        job.outcome.append(found)

@@ -1,9 +1,9 @@
-"""From an image's features and its prompts' tokens to detections."""
+"""The task of finding every object that matches a prompt."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, nullcontext
-from dataclasses import replace
-from typing import NamedTuple
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple, cast
 
 import numpy as np
 import torch
@@ -11,18 +11,24 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from sam3_triton import selection
-from sam3_triton.contract import DECODER, ModelSpec
-from sam3_triton.detections import Answer, Detections
-from sam3_triton.errors import ServerError
+from sam3_triton.contract import DECODER, GEOMETRY
+from sam3_triton.deployment import Deployment
+from sam3_triton.detections import Detections
+from sam3_triton.errors import InvalidInput, ServerError
 from sam3_triton.exemplars import Exemplar
+from sam3_triton.limits import Limits
+from sam3_triton.masks.rle import Packed
 from sam3_triton.pipeline import mask_rle, prompting
-from sam3_triton.pipeline.early_masks import EarlyMasks
-from sam3_triton.pipeline.job import Job
-from sam3_triton.pipeline.mask_rle import encode_as_bytes, encode_masks
-from sam3_triton.prompts import Prompt
+from sam3_triton.pipeline.job import Handler, Job
+from sam3_triton.pipeline.mask_rle import EarlyMasks, encode_as_bytes, encode_masks
+from sam3_triton.pipeline.phrases import Phrases, Texts
+from sam3_triton.pipeline.tokenizer import Tokenizer
+from sam3_triton.prompts import Box, Prompt
+from sam3_triton.request import DetectRequest
 from sam3_triton.runners.base import Download, Runner, upload
 
 _SCORING = ("pred_boxes", "pred_logits", "presence_logits")
+_FEW_PROMPTS = 4
 _FEWEST_MASKS = 32
 _FEWEST_BYTES = 100_000
 
@@ -34,29 +40,72 @@ class _Object(NamedTuple):
     rle: memoryview
 
 
-class Decoding:
+@dataclass
+class DetectJob(Job):
+    request: DetectRequest
+    texts: Texts = field(default_factory=lambda: Texts([], {}, [], False))
+    geometry: prompting.Geometry = field(default_factory=dict)
+    prompts: list[Prompt] = field(default_factory=list)  # with their boxes clipped
+
+
+class Detect(Handler):
+    job_type = DetectJob
+
     def __init__(
-        self, runner: Runner, spec: ModelSpec, turn: AbstractContextManager[object] | None = None
+        self, runner: Runner, deployment: Deployment, turn: AbstractContextManager[object]
     ) -> None:
-        """`turn` is held while work is queued for the GPU."""
-        self._runner, self._spec, self._turn = runner, spec, turn or nullcontext()
+        super().__init__(runner, deployment, turn)
+        self._spec = deployment.spec
+        self._phrases = Phrases(runner, Tokenizer(deployment.tokenizer, self._spec.text_length))
+        self.caches = {"text": self._phrases.cache}
         # The decoder paints masks before their scores are known here. Too few cost a second
         # pass, so the number follows what recent requests needed.
         self._usual_masks = _FEWEST_MASKS
         self._usual_bytes = _FEWEST_BYTES  # of their run lengths, likewise
 
-    def detect(self, job: Job) -> Answer:
-        groups = selection.separate(job.prompts, job.request.group_similar)
-        answer = (
-            self._detect(job) if max(map(len, groups)) == 1 else self._detect_parts(job, groups)
-        )
-        if _compares_masks(job):
-            answer = Answer(answer.detections().one_label_each()[: job.request.max_detections])
-        if job.request.make_exemplars:
-            answer.found.exemplars.extend(self._exemplars(job))
-        return answer if job.request.masks else Answer(replace(answer.found, rles=None))
+    def look_up(self, job: DetectJob, limits: Limits) -> None:
+        request = job.request
+        limits.check_prompts(request.prompts)
+        if (passes := _passes(request)) > limits.max_prompts:
+            raise InvalidInput(
+                f"the request has {passes} prompts, counting each positive box without text as "
+                f"one; the limit is {limits.max_prompts}"
+            )
+        for prompt in request.prompts:
+            if prompt.exemplar:
+                prompting.check_exemplar(prompt.exemplar, self._spec)
+        job.texts = self._phrases.look_up(request.prompts, request.use_cache)
+        job.unencoded = bool(job.texts.new)
 
-    def _detect_parts(self, job: Job, groups: list[list[Prompt]]) -> Answer:
+    def encode(self, *jobs: DetectJob) -> None:
+        with jobs[0].watch("text", *(job.watch for job in jobs[1:])):
+            self._phrases.encode([job.texts for job in jobs])
+
+    def answer(self, job: DetectJob) -> Detections:
+        job.prompts = [prompt.clipped(*job.size) for prompt in job.request.prompts]
+        job.geometry = dict(job.derived.get(GEOMETRY, ()))
+        groups = selection.separate(job.prompts, job.request.group_similar)
+        found = self._detect(job) if max(map(len, groups)) == 1 else self._detect_parts(job, groups)
+        if _compares_masks(job):
+            found = found.one_label_each()[: job.request.max_detections]
+        if job.request.make_exemplars:
+            found.exemplars.extend(self._exemplars(job))
+        return found if job.request.masks else replace(found, rles=None)
+
+    def remember(self, job: DetectJob) -> None:
+        self._phrases.remember(job.texts)
+        job.derived[GEOMETRY] = {boxes: x for boxes, x in job.geometry.items() if not boxes}
+
+    def is_quick(self, request: DetectRequest) -> bool:
+        return not request.one_label and _passes(request) <= _FEW_PROMPTS
+
+    def examples(self, jpeg: bytes, png: bytes) -> Sequence[DetectRequest]:
+        few = DetectRequest.of(jpeg, "ring", conf=0.0, max_detections=2, use_cache=False)
+        prompts = (*few.prompts, Prompt(boxes=[Box(8, 8, 40, 40)]))
+        semantic = not self._deployment.published
+        return few, replace(few, image=png, prompts=prompts, semantic=semantic, max_detections=None)
+
+    def _detect_parts(self, job: DetectJob, groups: list[list[Prompt]]) -> Detections:
         parts, most = [part for group in groups for part in group], _most(job)
         request = replace(
             job.request,
@@ -65,11 +114,11 @@ class Decoding:
             max_detections=None,
             one_label=False,
         )
-        phrases = [ids for ids, group in zip(job.phrases, groups, strict=True) for _ in group]
-        answer = self._detect(replace(job, request=request, prompts=parts, phrases=phrases))
-        return Answer(selection.rejoin(answer.detections(), groups)[:most])
+        ids = [ids for ids, group in zip(job.texts.ids, groups, strict=True) for _ in group]
+        asked = replace(job, request=request, prompts=parts, texts=job.texts._replace(ids=ids))
+        return selection.rejoin(self._detect(asked), groups)[:most]
 
-    def _detect(self, job: Job) -> Answer:
+    def _detect(self, job: DetectJob) -> Detections:
         request, (width, height) = job.request, job.size
         found = Detections(
             width,
@@ -89,16 +138,16 @@ class Decoding:
             objects.sort(key=lambda item: -item.score)
             objects = objects[: _most(job)]
 
-        found = replace(
+        return replace(
             found,
             boxes=np.array([item.box for item in objects], np.float32).reshape(-1, 4),
             scores=np.array([item.score for item in objects], np.float32),
             prompt_indexes=np.array([item.prompt for item in objects], np.int32),
+            rles=cast(list[str], Packed([item.rle for item in objects])),
         )
-        return Answer(found, [item.rle for item in objects])
 
     def _detect_chunk(
-        self, job: Job, chunk: Sequence[int], found: Detections, earlier: list[_Object]
+        self, job: DetectJob, chunk: Sequence[int], found: Detections, earlier: list[_Object]
     ) -> list[_Object]:
         """Also adds what belongs to whole prompts to `found`."""
         request, (width, height) = job.request, job.size
@@ -108,7 +157,7 @@ class Decoding:
                 geometry = prompting.encode_geometry(
                     self._runner, prompts, job.pyramid, job.size, job.geometry
                 )
-            text = [job.text[job.phrases[index]] for index in chunk]
+            text = [job.texts.tokens[job.texts.ids[index]] for index in chunk]
             inputs = job.pyramid | prompting.join(text, geometry)
             masks = request.masks or _compares_masks(job)
             painted = min(_most(job) or self._usual_masks, self._spec.queries) if masks else 1
@@ -145,14 +194,14 @@ class Decoding:
         ]
 
     def _decode(
-        self, job: Job, inputs: dict[str, Tensor], masks: int, wanted: list[str]
+        self, job: DetectJob, inputs: dict[str, Tensor], masks: int, wanted: list[str]
     ) -> dict[str, Tensor]:
         with job.watch("decoder"):
             return self._runner.run(DECODER, inputs | {"mask_ranks": torch.arange(masks)}, wanted)
 
     def _choose(
         self,
-        job: Job,
+        job: DetectJob,
         chunk: Sequence[int],
         scores: selection.Floats,
         boxes: selection.Floats,
@@ -170,7 +219,9 @@ class Decoding:
         order = np.argsort(-rivals, kind="stable")[: _most(job)] - len(earlier)
         return rows[order[order >= 0]], ranks[order[order >= 0]]
 
-    def _cap_warnings(self, job: Job, chunk: Sequence[int], scores: selection.Floats) -> list[str]:
+    def _cap_warnings(
+        self, job: DetectJob, chunk: Sequence[int], scores: selection.Floats
+    ) -> list[str]:
         request, queries = job.request, self._spec.queries
         if request.max_detections is not None and request.max_detections < queries:
             return []
@@ -182,7 +233,7 @@ class Decoding:
             and not selection.means_this_object(job.prompts[index], request.group_similar)
         ]
 
-    def _exemplars(self, job: Job) -> Iterator[Exemplar]:
+    def _exemplars(self, job: DetectJob) -> Iterator[Exemplar]:
         for prompts in prompting.chunks(job.prompts):
             with self._turn:
                 geometry = prompting.encode_geometry(
@@ -209,17 +260,22 @@ def _encode(
     return [known[pair] for pair in pairs]
 
 
+def _passes(request: DetectRequest) -> int:
+    """How many prompts the decoder is given."""
+    return sum(map(len, selection.separate(request.prompts, request.group_similar)))
+
+
 def _unpinned(item: _Object) -> _Object:
     if isinstance(item.rle.obj, bytes):
         return item
     return item._replace(rle=memoryview(bytes(item.rle)))
 
 
-def _compares_masks(job: Job) -> bool:
+def _compares_masks(job: DetectJob) -> bool:
     return job.request.one_label and len(job.prompts) > 1
 
 
-def _most(job: Job) -> int | None:
+def _most(job: DetectJob) -> int | None:
     """How many objects need keeping. Doubles must go before the best are counted."""
     return None if _compares_masks(job) else job.request.max_detections
 

@@ -1,36 +1,90 @@
-"""One request on its way through the pipeline."""
+"""One request on its way through the pipeline, and what a task does with it."""
 
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, ClassVar
 
+import torch
 from torch import Tensor
 
-from sam3_triton.detections import Answer
+from sam3_triton.deployment import Deployment
+from sam3_triton.detections import Detections
+from sam3_triton.errors import ServerError
+from sam3_triton.limits import Limits
+from sam3_triton.pipeline.caches import Cache
+from sam3_triton.pipeline.lanes import Stopwatch
 from sam3_triton.pipeline.preprocess import GpuJpeg, ModelInput
-from sam3_triton.pipeline.prompting import Geometry, Ids, Tokens
-from sam3_triton.pipeline.stopwatch import Stopwatch
-from sam3_triton.prompts import Prompt
 from sam3_triton.request import Request
-
-
-class ImageFeatures(NamedTuple):
-    pyramid: dict[str, Tensor]
-    size: tuple[int, int]  # width and height of the upright image
-    geometry: Geometry  # only the tokens of no boxes, which depend on the image alone
+from sam3_triton.runners.base import Runner
 
 
 @dataclass
 class Job:
-    request: Request
+    request: Any
     watch: Stopwatch
-    outcome: list[Answer | Exception] = field(default_factory=list)  # the first is the answer
-    phrases: list[Ids] = field(default_factory=list)  # one for each prompt
-    text: dict[Ids, Tokens] = field(default_factory=dict)
-    new_phrases: list[Ids] = field(default_factory=list)  # those that were not cached
+    outcome: list[Detections | Exception] = field(default_factory=list)  # the first is the answer
+    unencoded: bool = False  # whether its handler has something to `encode`
     image_key: Any = None  # set where the features are to be cached
     jpeg: GpuJpeg | None = None
     image: ModelInput | None = None
+    size: tuple[int, int] = (0, 0)  # width and height of the upright image
     pyramid: dict[str, Tensor] = field(default_factory=dict)
-    size: tuple[int, int] = (0, 0)
-    geometry: Geometry = field(default_factory=dict)
-    prompts: list[Prompt] = field(default_factory=list)  # with their boxes clipped
+    derived: dict[str, Any] = field(
+        default_factory=dict
+    )  # from the image alone, and cached with it
+
+
+class Handler(ABC):
+    """A task's part of the pipeline. Threads share one."""
+
+    job_type: ClassVar[type[Job]] = Job
+
+    def __init__(
+        self, runner: Runner, deployment: Deployment, turn: AbstractContextManager[object]
+    ) -> None:
+        """`turn` is to be held while work is queued for the GPU."""
+        self._runner, self._deployment, self._turn = runner, deployment, turn
+        self.caches: Mapping[str, Cache[Any]] = {}
+
+    @abstractmethod
+    def answer(self, job: Any) -> Detections:
+        """The job has its image's size and features."""
+
+    def look_up(self, job: Any, limits: Limits) -> None:  # noqa: B027
+        """Check the request, and ask any caches, before its image is read."""
+
+    def encode(self, *jobs: Any) -> None:  # noqa: B027
+        """What needs no image. It runs beside the vision pass."""
+
+    def remember(self, job: Any) -> None:  # noqa: B027
+        """Fill any caches. The GPU has finished with the job."""
+
+    def is_quick(self, request: Any) -> bool:
+        """Whether it should take only milliseconds, and nearly all of them on the GPU."""
+        return False
+
+    def examples(self, jpeg: bytes, png: bytes) -> Sequence[Request]:
+        """Requests about these small pictures that go down each of its paths."""
+        return ()
+
+
+def attempt(step: Callable[..., None], *jobs: Job) -> None:
+    """Run a step on those jobs that have not failed. If it fails on several, try each alone."""
+    alive = [job for job in jobs if not job.outcome]
+    try:
+        return step(*alive) if alive else None
+    except Exception as error:
+        if len(alive) == 1:
+            return alive[0].outcome.append(_explained(error))
+    for job in alive:
+        attempt(step, job)
+
+
+def _explained(error: Exception) -> Exception:
+    if isinstance(error, torch.OutOfMemoryError | MemoryError):
+        # A new error, since the traceback would keep the request's tensors alive.
+        place = "the host" if isinstance(error, MemoryError) else "the GPU"
+        return ServerError(f"{place} ran out of memory; try a smaller image or fewer prompts")
+    return error

@@ -5,7 +5,7 @@ the full-size mask flips at most once, at a row that the band's two ends give. T
 with the image's width, not with its area.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import lru_cache
 
 import numpy as np
@@ -17,10 +17,16 @@ from sam3_triton import kernels
 from sam3_triton.masks import rle
 from sam3_triton.runners.base import upload
 
+_MOST_EARLY = 32
+
 
 def encode_masks(logits: Tensor, height: int, width: int) -> list[str]:
-    """[masks, rows, columns] logits, upsampled bilinearly and tested > 0, as COCO `counts`."""
-    return list(map(rle.as_text, encode_as_bytes(logits, height, width)))
+    """[masks, rows, columns] logits, upsampled bilinearly and tested > 0, as COCO `counts`.
+
+    >>> encode_masks(torch.ones(1, 2, 2), height=3, width=3)
+    ['09']
+    """
+    return list(rle.Packed(encode_as_bytes(logits, height, width)))
 
 
 def encode_as_bytes(logits: Tensor, height: int, width: int) -> list[memoryview]:
@@ -83,3 +89,39 @@ def _changes(logits: Tensor, columns: Tensor, bands: Tensor, height: int) -> Ten
     start, end, span = ends[flips & ~1], ends[flips | 1], (last - first)[band]
     steps = ((start / (start - end)).nan_to_num(0, 0, 0).clamp(0, 1) * span).long() + 1
     return column * height + first[band] + (flips & 1) * torch.minimum(steps, span)
+
+
+class EarlyMasks:
+    """The likely masks, encoded straight after the decoder, before the host has seen the scores.
+
+    That saves a few round trips. The host still chooses the objects, and encodes any others.
+    """
+
+    def __init__(
+        self,
+        decoded: Mapping[str, Tensor],
+        thresholds: Sequence[float],
+        most: int | None,
+        size: tuple[int, int],
+        expected_bytes: int,
+    ) -> None:
+        from sam3_triton.kernels.run_lengths import Encoding
+
+        logits, (width, height) = decoded["pred_masks"], size
+        self._painted = logits.shape[1]
+        scores = decoded["pred_logits"][:, : self._painted].sigmoid()
+        scores = scores * decoded["presence_logits"].sigmoid()
+        floor = upload(torch.tensor(thresholds)[:, None], logits.device)
+        count = min(most or _MOST_EARLY, _MOST_EARLY, scores.numel())
+        ranked = (scores * (scores > floor)).flatten().sort(descending=True, stable=True)
+        best, places = ranked.values[:count], ranked.indices[:count]
+        mapping = tables(logits.shape[2:], height, width, logits.device)
+        likely = logits.flatten(0, 1)[places]
+        self._places = places.to("cpu", non_blocking=True)
+        self._encoding = Encoding(likely, *mapping, height, best > 0, expected_bytes)
+
+    def texts(self) -> dict[tuple[int, int], memoryview]:
+        """By prompt row and query rank."""
+        texts = self._encoding.texts()  # first, since it waits for the GPU
+        pairs = zip(self._places.tolist(), texts, strict=True)
+        return {divmod(place, self._painted): counts for place, counts in pairs if counts}

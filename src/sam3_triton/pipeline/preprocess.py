@@ -60,13 +60,13 @@ def is_quick(image: Any, device: torch.device) -> bool:
 def inspect(image: Any, device: torch.device, limits: Limits) -> GpuJpeg | None:
     """What the GPU's decoder needs, if this is a file for it."""
     if not isinstance(image, bytes):
-        images.check_pixels(image.shape[1], image.shape[0], limits)
+        limits.check_pixels(image.shape[1], image.shape[0])
         return None
     if len(image) > limits.max_bytes or not kernels.decodes_jpeg(device):
         return None
     if not (file := read_jpeg(image)):
         return None
-    images.check_pixels(file.frame.width, file.frame.height, limits)
+    limits.check_pixels(file.frame.width, file.frame.height)
     if file.bare:
         return GpuJpeg(file, 1)
     header = images.inspect(image, limits)

@@ -10,7 +10,7 @@ import tokenizers
 import torch
 from torch import Tensor
 
-from sam3_triton.errors import CheckpointError, InvalidInput
+from sam3_triton.errors import CheckpointError, InvalidPrompt
 
 MAX_CHARACTERS = 2000  # far more than fits the token limit; refused before any slow cleaning
 
@@ -36,15 +36,15 @@ class Tokenizer:
         """The start token, the content and the end token. `number` names the prompt in errors."""
         limit = self._length - 2
         if len(text) > MAX_CHARACTERS:
-            raise InvalidInput(
-                f"prompt {number} has {len(text):,} characters; the limit is {limit} tokens"
+            raise InvalidPrompt(
+                f"prompt {number} has {len(text):,} characters; the limit is {limit} tokens", number
             )
         ids = self._bpe.encode(clean(text)).ids
         count = len(ids) - 2
         if count > limit:
-            raise InvalidInput(f"prompt {number} has {count} tokens; the limit is {limit}")
+            raise InvalidPrompt(f"prompt {number} has {count} tokens; the limit is {limit}", number)
         if count < 1:
-            raise InvalidInput(f"prompt {number} has 0 tokens; it needs 1 to {limit}")
+            raise InvalidPrompt(f"prompt {number} has 0 tokens; it needs 1 to {limit}", number)
         return tuple(ids)
 
     def pad(self, rows: Sequence[tuple[int, ...]]) -> tuple[Tensor, Tensor]:

@@ -1,56 +1,48 @@
-"""The `pipeline` model's compact form, which our clients use: two tensors in, one out.
+"""The compact form, which all our own callers use: two tensors in, one out.
 
 Every tensor costs time in the client, in Triton and in its Python backend, and a tensor of strings
-is copied four more times. `wire` has the same request and answer as plain tensors.
+is copied four more times.
 """
 
 import json
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
+from dataclasses import fields
 from typing import Any
 
 import numpy as np
 
-from sam3_triton.contract import TensorSpec
-from sam3_triton.detections import Answer, Detections
-from sam3_triton.errors import InvalidInput
+from sam3_triton.contract import DETECT, TASKS, TensorSpec
+from sam3_triton.detections import COLUMNS, Detections
+from sam3_triton.errors import InvalidInput, Unsupported
 from sam3_triton.exemplars import Exemplar
 from sam3_triton.limits import Limits
 from sam3_triton.masks import rle
 from sam3_triton.prompts import Box, Prompt, as_prompts
-from sam3_triton.protocol.plain import Tensors
-from sam3_triton.request import Request
-from sam3_triton.splicing import splice
+from sam3_triton.protocol.kserve import Arrays
+from sam3_triton.protocol.plain import read_image
+from sam3_triton.request import Request, options_of, request_type
 
-VERSION = 1
+# Raised with each new field. A server takes any version whose request it knows in full.
+VERSION = 2
 INPUT = TensorSpec("compact_request", "uint8", ("bytes",), optional=True)  # JSON, beside `image`
 OUTPUT = TensorSpec("compact_answer", "uint8", ("bytes",))  # a length, JSON, then the masks
 MAX_BYTES = 16_000_000
-_FLAGS = ("group_similar", "masks", "semantic", "one_label", "use_cache", "make_exemplars")
+_MASKS = [name for name, column in COLUMNS.items() if column.kind == "masks"]
 
 
-def encode_request(request: Request, with_image: bool = True) -> Tensors:
-    """`with_image=False` leaves out an image that travels through shared memory."""
+def encode_request(request: Request) -> Arrays:
+    """An image on a GPU stays there."""
     image: Any = request.image
-    encoded = isinstance(image, bytes)
-    fields = {
-        "version": VERSION,
-        "shape": None if encoded else tuple(image.shape[:2]),
-        "prompts": [
-            {
-                "text": prompt.text,
-                "boxes": [(box.x, box.y, box.w, box.h, box.positive) for box in prompt.boxes],
-                "conf": float(threshold),
-                "exemplar": prompt.exemplar and prompt.exemplar.to_json(),
-            }
-            for prompt, threshold in zip(request.prompts, request.thresholds, strict=True)
-        ],
-        "max_detections": request.max_detections and int(request.max_detections),
-        **{flag: bool(getattr(request, flag)) for flag in _FLAGS},
+    message: dict[str, Any] = {"version": VERSION, "task": request.task}
+    for item in fields(request)[1:]:
+        if (value := getattr(request, item.name)) != item.default:
+            message[item.name] = value
+    if not isinstance(image, bytes):
+        message["shape"] = tuple(image.shape[:2])
+    return {
+        INPUT.name: _tensor(json.dumps(message, default=_as_json).encode()),
+        "image": _tensor(image) if isinstance(image, bytes) else image.reshape(1, -1),
     }
-    tensors = {INPUT.name: _tensor(json.dumps(fields).encode())}
-    if with_image:
-        tensors["image"] = _tensor(image) if encoded else image.reshape(1, -1)
-    return tensors
 
 
 def decode_request(tensors: Mapping[str, Any], limits: Limits = Limits()) -> Request:
@@ -60,82 +52,78 @@ def decode_request(tensors: Mapping[str, Any], limits: Limits = Limits()) -> Req
     if (size := tensors[INPUT.name].size) > MAX_BYTES:
         raise InvalidInput(f"the prompts take {size:,} bytes; the limit is {MAX_BYTES:,}")
     try:
-        fields = json.loads(tensors[INPUT.name].tobytes())
-        if fields["version"] != VERSION:
-            raise ValueError(f"it is not of version {VERSION}; upgrade the server")
-        limits.check_prompt_count(len(fields["prompts"]))
-        prompts = [_prompt(raw, n, limits) for n, raw in enumerate(fields["prompts"], 1)]
-        flags: dict[str, Any] = {flag: bool(fields[flag]) for flag in _FLAGS}
-        image = _image(tensors["image"][0], fields["shape"])
-        return Request(image, as_prompts(prompts), max_detections=fields["max_detections"], **flags)
+        message = dict(json.loads(tensors[INPUT.name].tobytes()))
+        version, task = message.pop("version"), message.pop("task", DETECT)
+        image = read_image(tensors["image"][0], message.pop("shape", None) or ())
+        _check_known("task", [task], TASKS, version)
+        kind = request_type(task)
+        _check_known("field", message, [item.name for item in fields(kind)[1:]], version)
+        for name in message.keys() - options_of(kind).keys():
+            message[name] = _READERS[name](message[name], limits, version)
+        return kind(image, **message)
     except InvalidInput:
         raise
     except (ValueError, TypeError, LookupError, OverflowError, RecursionError) as error:
         raise InvalidInput(f"cannot read {INPUT.name}: {error!r:.200}") from None
 
 
-def encode_answer(answer: Answer) -> Tensors:
-    found, masks = answer
-    groups = (_encoded(found.rles) if masks is None else masks, _encoded(found.semantic_rles))
-    fields = {
-        "size": (found.width, found.height),
-        "boxes": found.boxes.tolist(),
-        "scores": found.scores.tolist(),
-        "prompt_indexes": found.prompt_indexes.tolist(),
-        "prompt_labels": found.prompt_labels,
-        "best_scores": found.best_scores.tolist(),
-        "lengths": [group if group is None else list(map(len, group)) for group in groups],
-        "warnings": found.warnings,
-        "timings": found.timings,
-        "exemplars": [exemplar.to_json() for exemplar in found.exemplars],
-    }
-    head = json.dumps(fields).encode()
-    texts = [counts for group in groups for counts in group or ()]
-    return {OUTPUT.name: splice(len(head).to_bytes(4, "little") + head, texts)[None]}
+def encode_answer(found: Detections) -> Arrays:
+    message = {name: getattr(found, name) for name in COLUMNS}
+    groups = [None if (x := message.pop(name)) is None else rle.as_bytes(x) for name in _MASKS]
+    message["size"] = (found.width, found.height)
+    message["lengths"] = [group and list(map(len, group)) for group in groups]
+    head = json.dumps(message, default=_as_json).encode()
+    masks = (counts for group in groups for counts in group or ())
+    return {OUTPUT.name: _tensor(b"".join([len(head).to_bytes(4, "little"), head, *masks]))}
 
 
-def decode_detections(tensors: Tensors) -> Detections:
+def decode_answer(tensors: Arrays) -> Detections:
+    """What a later server adds is passed over."""
     view = tensors[OUTPUT.name][0].data
     at = 4 + int.from_bytes(view[:4], "little")
-    fields = json.loads(bytes(view[4:at]))
-    rles, semantic_rles = [
-        lengths and [rle.as_text(view[at : (at := at + length)]) for length in lengths]
-        for lengths in fields["lengths"]
-    ]
-    return Detections(
-        width=fields["size"][0],
-        height=fields["size"][1],
-        boxes=np.array(fields["boxes"], np.float32).reshape(-1, 4),
-        scores=np.array(fields["scores"], np.float32),
-        prompt_indexes=np.array(fields["prompt_indexes"], np.int32),
-        prompt_labels=fields["prompt_labels"],
-        best_scores=np.array(fields["best_scores"], np.float32),
-        rles=rles,
-        semantic_rles=semantic_rles,
-        warnings=fields["warnings"],
-        timings=fields["timings"],
-        exemplars=[Exemplar.from_json(text) for text in fields["exemplars"]],
-    )
-
-
-def _encoded(rles: list[str] | None) -> list[memoryview] | None:
-    return None if rles is None else [memoryview(counts.encode()) for counts in rles]
+    message = json.loads(bytes(view[4:at]))
+    values = {name: message[name] for name in COLUMNS.keys() & message.keys()}
+    for name, value in values.items():
+        if (column := COLUMNS[name]).is_array:
+            values[name] = np.array(value, column.kind).reshape(-1, *column.dims[1:])  # type: ignore[arg-type]
+        elif column.kind == "exemplars":
+            values[name] = list(map(Exemplar.from_json, value))
+    for name, lengths in zip(_MASKS, message["lengths"], strict=False):
+        values[name] = lengths and list(rle.Packed([view[at : (at := at + n)] for n in lengths]))
+    return Detections(*message["size"], **values)
 
 
 def _tensor(data: bytes) -> Any:
     return np.frombuffer(data, np.uint8)[None]
 
 
-def _prompt(raw: dict[str, Any], number: int, limits: Limits) -> Prompt:
-    limits.check_box_count(number, len(raw["boxes"]))
-    exemplar = Exemplar.from_json(raw["exemplar"]) if raw["exemplar"] else None
-    return Prompt(raw["text"], [Box(*box) for box in raw["boxes"]], raw["conf"], exemplar)
+def _as_json(value: Any) -> Any:
+    if isinstance(value, Prompt):
+        return vars(value)
+    if isinstance(value, Box):
+        return list(vars(value).values())
+    if isinstance(value, Exemplar):
+        return value.to_json()
+    return value.tolist() if hasattr(value, "tolist") else float(value)
 
 
-def _image(data: Any, shape: list[int] | None) -> Any:
-    if shape is None:
-        return (data if isinstance(data, np.ndarray) else data.cpu().numpy()).tobytes()
-    height, width = shape
-    if min(shape) < 1 or height * width * 3 != len(data):
-        raise ValueError(f"{len(data)} bytes are not {height} x {width} x 3 pixels")
-    return data.reshape(height, width, 3)
+def _check_known(what: str, given: Collection[str], known: Collection[str], version: Any) -> None:
+    if unknown := [name for name in given if name not in known]:
+        raise Unsupported(
+            f"this server does not know the {what} {unknown[0]!r:.40}: it speaks version {VERSION} "
+            f"of the protocol, and the client {version!r:.10}. Upgrade the server"
+        )
+
+
+def _read_prompts(given: list[Any], limits: Limits, version: Any) -> tuple[Prompt, ...]:
+    limits.check_prompt_count(len(given))
+    prompts = []
+    for number, raw in enumerate(map(dict, given), 1):
+        _check_known("field", raw, [item.name for item in fields(Prompt)], version)
+        limits.check_box_count(number, len(boxes := raw.pop("boxes", ())))
+        exemplar = Exemplar.from_json(saved) if (saved := raw.pop("exemplar", None)) else None
+        prompts.append(Prompt(boxes=[Box(*box) for box in boxes], exemplar=exemplar, **raw))
+    return as_prompts(prompts)
+
+
+_READERS = {"prompts": _read_prompts}  # for each field that is no option

@@ -43,4 +43,4 @@ def _write(onnx: Bundle, phrases: list[str], device: DeviceChoice, name: str, fo
     log.info("Asking the reference for its answers, once: they go with the files.")
     place: Device = "cpu" if device == "cpu" or cuda_obstacle() else "cuda"
     model = Deployment("torch", onnx.spec, place, {}, str(onnx.tokenizer), str(onnx.weights))
-    process.work(process.Job(model.to_dict(), phrases=phrases, answers=str(folder / name)))
+    process.write_answers(folder / name, model, phrases)

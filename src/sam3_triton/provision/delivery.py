@@ -6,12 +6,13 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from sam3_triton.artifacts.manifest import WHOLE
-from sam3_triton.contract import STAGES, Precision
+from sam3_triton.contract import DETECTOR, STAGES, Precision
 from sam3_triton.deployment import Deployment, ModelOptions
 from sam3_triton.errors import InvalidInput, require_extra
 from sam3_triton.export import folders, onnx_files
 from sam3_triton.export.bundle import Bundle
-from sam3_triton.export.plans import Target, adopt, build_to, ensure_plans
+from sam3_triton.export.plans import adopt, build_to, ensure_plans
+from sam3_triton.export.target import Target
 from sam3_triton.host.gpus import cuda_obstacle
 from sam3_triton.network.checkpoint import Checkpoint
 from sam3_triton.outputs import check_folder
@@ -31,18 +32,18 @@ class Whole:
 
 
 def parse_stages(names: Sequence[str]) -> list[str]:
-    """`vision,text` and `vision-encoder` alike. No names at all mean every stage."""
+    """`vision,text` and `vision-encoder` alike. No names give none, which means all."""
     known = {stage.removesuffix("-encoder"): stage for stage in STAGES}
     words = [word.strip().lower() for name in names for word in name.split(",") if word.strip()]
     if unknown := [word for word in words if word not in (*known, *STAGES)]:
         raise InvalidInput(f"there is no stage {unknown[0]!r}; choose from {', '.join(known)}")
-    return [stage for short, stage in known.items() if not words or {short, stage} & set(words)]
+    return [stage for short, stage in known.items() if {short, stage} & set(words)]
 
 
 def export(
-    options: ModelOptions, folder: Path, what: Sequence[str] | Whole = STAGES, force: bool = False
+    options: ModelOptions, folder: Path, what: Sequence[str] | Whole = (), force: bool = False
 ) -> Bundle:
-    if materials.exported_folder(options.checkpoint):
+    if folders.exported_folder(options.checkpoint):
         raise InvalidInput(f"{options.checkpoint} is exported already, and has no weights")
     check_folder(folder)
     device = materials.choose_device(options, "torch")
@@ -72,10 +73,10 @@ def build(
         check_folder(folder)
     precision = materials.choose_precision(options, "tensorrt", "cuda")
     target = Target.here(options.max_batch, options.plugins)
-    if source := source or materials.exported_folder(options.checkpoint):
+    if source := source or folders.exported_folder(options.checkpoint):
         onnx = _from_folder(source, options, whole)
     else:
-        onnx = _from_weights(options, precision, whole or STAGES)
+        onnx = _from_weights(options, precision, whole or ())
     if folder is not None:
         folder.mkdir(parents=True, exist_ok=True)
         adopt(folder, onnx, target)
@@ -83,7 +84,7 @@ def build(
 
     servable = _deployment(plans, target) is not None
     if not servable and set(plans.graphs) - {WHOLE}:
-        if set(STAGES) <= set(plans.graphs):
+        if set(DETECTOR) <= set(plans.graphs):
             log.warning("There is no tokenizer.json beside the ONNX files: serving needs one.")
         log.warning("The parity gate covers only a full set of stages: these plans are unchecked.")
     if WHOLE in plans.graphs:
@@ -117,7 +118,9 @@ def _from_weights(
     checkpoint = Checkpoint.open(options.checkpoint, options.size)
     if isinstance(what, Whole):
         return onnx_files.cached_whole(checkpoint, precision, what.phrases, what.objects)
-    return onnx_files.cached_exports(checkpoint, dict.fromkeys(what, precision))
+    return onnx_files.cached_exports(
+        checkpoint, dict.fromkeys(what or checkpoint.stages, precision)
+    )
 
 
 def _from_folder(folder: Path, options: ModelOptions, whole: Whole | None) -> Bundle:
@@ -125,17 +128,17 @@ def _from_folder(folder: Path, options: ModelOptions, whole: Whole | None) -> Bu
     if whole is not None:
         raise InvalidInput(f"--whole needs the checkpoint's weights, and {folder} has none")
     if not folders.holds_onnx(folder):
-        names = ", ".join(f"{stage}.onnx" for stage in STAGES)
+        names = ", ".join(f"{stage}.onnx" for stage in DETECTOR)
         raise InvalidInput(f"{folder} is not a folder with {names}")
     onnx = folders.open_onnx(folder)
     materials.check_fixed(onnx, folder, options)
-    if onnx.published and onnx.graphs[STAGES[0]].recipe.precision == "fp32":
+    if onnx.published and onnx.graphs[DETECTOR[0]].recipe.precision == "fp32":
         log.warning("These files are FP32, and so will the plans be: `sam3 export` gives FP16.")
     return onnx
 
 
 def _deployment(plans: Bundle, target: Target, verdict: str = "") -> Deployment | None:
-    if not (set(STAGES) <= set(plans.graphs) and plans.tokenizer.is_file()):
+    if not (set(DETECTOR) <= set(plans.graphs) and plans.tokenizer.is_file()):
         return None
     made = materials.to_deployment(plans, "tensorrt", "cuda", target.max_batch, target.plugins)
     return replace(made, verdict=verdict)

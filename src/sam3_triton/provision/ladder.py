@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field, replace
 
-from sam3_triton.contract import STAGES, VISION, Precision
+from sam3_triton.contract import VISION, Precision
 from sam3_triton.deployment import Deployment, ModelOptions
 from sam3_triton.errors import OutOfMemory, RuntimeFailed
 from sam3_triton.provision.materials import runtimes_for
@@ -48,8 +48,8 @@ def _other_runtime(attempt: Attempt) -> list[Attempt]:
 def _safer(attempt: Attempt, deployment: Deployment, report: Report) -> list[Attempt]:
     """The same runtime, with more bits for the stages at fault."""
     options = attempt.options
-    narrow = [stage for stage in STAGES if deployment.precisions[stage] != "fp32"]
-    failed = [stage for stage in STAGES if any(check.stage == stage for check in report.failures)]
+    narrow = [stage for stage, name in deployment.precisions.items() if name != "fp32"]
+    failed = [x for x in deployment.stages if any(check.stage == x for check in report.failures)]
     if deployment.fp8 and (VISION in failed or not failed):
         return [Attempt(replace(options, precision="fp16"), attempt.safer, "fp16, from fp8")]
     if not failed:

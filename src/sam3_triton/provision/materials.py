@@ -7,12 +7,15 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Literal
 
-from sam3_triton.contract import MAX_IMAGES, STAGES, VISION, Precision
+from sam3_triton.contract import MAX_IMAGES, VISION, Precision, stages_of, tasks_of
 from sam3_triton.deployment import Deployment, ModelOptions, Runtime
 from sam3_triton.errors import CheckpointError, InvalidInput, SetupError, require_extra
 from sam3_triton.export import folders
 from sam3_triton.export.bundle import Bundle
+from sam3_triton.export.folders import exported_folder
 from sam3_triton.export.onnx_files import cached_exports, ensure_exports
+from sam3_triton.export.plans import ensure_plans
+from sam3_triton.export.target import Target
 from sam3_triton.host.cache import hold
 from sam3_triton.host.gpus import claim_gpus, cuda_obstacle, first_gpu
 from sam3_triton.network.checkpoint import Checkpoint
@@ -34,28 +37,26 @@ def materialise(options: ModelOptions, safer: Safer = None) -> Deployment:
     if options.plugins and runtime != "tensorrt":
         log.warning("Plugins are for TensorRT: the %s runtime does not load them.", runtime)
     device = choose_device(options, runtime)
-    precisions = dict.fromkeys(STAGES, choose_precision(options, runtime, device)) | {
-        **(safer or {})
-    }
+    precision = choose_precision(options, runtime, device)
     if runtime == "torch":
         checkpoint = Checkpoint.open(options.checkpoint, options.size)
         return Deployment(
             runtime,
             checkpoint.spec,
             device,
-            precisions,
+            {**dict.fromkeys(checkpoint.stages, precision), **(safer or {})},
             tokenizer=str(checkpoint.tokenizer_file),
             weights=str(checkpoint.folder),
             max_batch=options.max_batch,
             fp8=options.precision == "fp8",
         )
     if runtime == "onnx":
-        bundle = onnx_source(options, precisions, safer)
+        bundle = onnx_source(options, precision, safer)
         if device == "cpu" and any(g.recipe.precision == "bf16" for g in bundle.graphs.values()):
             raise InvalidInput("ONNX Runtime cannot run bf16 on a CPU: use fp32 or fp16")
         ensure_exports(bundle)
         return to_deployment(bundle, runtime, device, options.max_batch)
-    return _plans(options, precisions, safer)
+    return _plans(options, precision, safer)
 
 
 def runtimes_for(checkpoint: str) -> tuple[Runtime, ...]:
@@ -65,14 +66,6 @@ def runtimes_for(checkpoint: str) -> tuple[Runtime, ...]:
     if not folders.holds_plans(folder):
         return ("onnx", "tensorrt")
     return ("tensorrt", "onnx") if folders.holds_onnx(folder) else ("tensorrt",)
-
-
-def exported_folder(checkpoint: str) -> Path | None:
-    """The folder that `checkpoint` names, if it holds ONNX files or plans and no weights."""
-    folder = Path(checkpoint).expanduser().absolute()
-    if checkpoint in ("demo", "random") or not folder.is_dir() or folders.holds_weights(folder):
-        return None
-    return folder if folders.holds_onnx(folder) or folders.holds_plans(folder) else None
 
 
 def choose_device(options: ModelOptions, runtime: Runtime) -> Device:
@@ -110,13 +103,13 @@ def choose_precision(options: ModelOptions, runtime: Runtime, device: Device) ->
     return "fp16"
 
 
-def onnx_source(
-    options: ModelOptions, precisions: Mapping[str, Precision], safer: Safer = None
-) -> Bundle:
-    """The four ONNX files: those in a folder, or those that a checkpoint is to give."""
+def onnx_source(options: ModelOptions, precision: Precision, safer: Safer = None) -> Bundle:
+    """The ONNX files: those in a folder, or those that a checkpoint is to give."""
     if (folder := exported_folder(options.checkpoint)) is None:
-        return cached_exports(Checkpoint.open(options.checkpoint, options.size), precisions)
-    bundle = folders.four_stages(folders.open_onnx(folder), folder)
+        checkpoint = Checkpoint.open(options.checkpoint, options.size)
+        precisions = {**dict.fromkeys(checkpoint.stages, precision), **(safer or {})}
+        return cached_exports(checkpoint, precisions)
+    bundle = folders.servable(folders.open_onnx(folder), folder)
     check_fixed(bundle, folder, options, safer)
     return bundle
 
@@ -141,14 +134,15 @@ def to_deployment(
 ) -> Deployment:
     for graph in bundle.graphs.values():
         hold(graph.folder)
+    stages = stages_of(tasks_of(bundle.graphs))
     return Deployment(
         runtime,
         bundle.spec,
         device,
-        {stage: bundle.graphs[stage].recipe.precision for stage in STAGES},
+        {stage: bundle.graphs[stage].recipe.precision for stage in stages},
         tokenizer=str(bundle.tokenizer),
         weights=str(bundle.weights or ""),
-        files={stage: str(bundle.graphs[stage].path) for stage in STAGES},
+        files={stage: str(bundle.graphs[stage].path) for stage in stages},
         max_batch=max_batch,
         published=bundle.published,
         plugins=plugins,
@@ -168,16 +162,14 @@ def choose_runtime(options: ModelOptions) -> Runtime:
     return runtime
 
 
-def _plans(options: ModelOptions, precisions: Mapping[str, Precision], safer: Safer) -> Deployment:
-    from sam3_triton.export.plans import Target, ensure_plans
-
+def _plans(options: ModelOptions, precision: Precision, safer: Safer) -> Deployment:
     target = Target.here(options.max_batch, options.plugins)
     folder = exported_folder(options.checkpoint)
     if folder is None or not folders.holds_plans(folder):
-        plans = ensure_plans(onnx_source(options, precisions, safer), target)
+        plans = ensure_plans(onnx_source(options, precision, safer), target)
         return to_deployment(plans, "tensorrt", "cuda", target.max_batch, target.plugins)
 
-    plans = folders.four_stages(folders.open_plans(folder), folder)
+    plans = folders.servable(folders.open_plans(folder), folder)
     check_fixed(plans, folder, options, safer)
     limit = plans.graphs[VISION].recipe.profiles["images"][-1][0]
     if options.max_batch > limit and options.max_batch != MAX_IMAGES:

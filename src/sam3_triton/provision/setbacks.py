@@ -11,13 +11,13 @@ import psutil
 
 from sam3_triton import errors
 from sam3_triton.errors import OutOfDisk, OutOfMemory, RuntimeFailed
+from sam3_triton.export.folders import exported_folder
 from sam3_triton.host.cache import cache_dir
 from sam3_triton.host.files import short_hash
 from sam3_triton.host.gpus import free_memory
 from sam3_triton.network.checkpoint import Checkpoint
 from sam3_triton.outputs import write_text
 from sam3_triton.provision.ladder import Attempt
-from sam3_triton.provision.materials import exported_folder
 from sam3_triton.verify.verdicts import circumstances
 
 FORMAT = 1

@@ -6,11 +6,12 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from sam3_triton.artifacts.manifest import TOKENIZER, WHOLE
-from sam3_triton.contract import STAGES
+from sam3_triton.contract import DETECTOR
 from sam3_triton.deployment import Deployment, ModelOptions
 from sam3_triton.export import folders, onnx_files
 from sam3_triton.export.bundle import Bundle
-from sam3_triton.export.plans import Target, ensure_plans
+from sam3_triton.export.plans import ensure_plans
+from sam3_triton.export.target import Target
 from sam3_triton.host.gpus import cuda_obstacle
 from sam3_triton.network.checkpoint import Checkpoint
 from sam3_triton.provision import answers, materials
@@ -46,7 +47,7 @@ def accepted(onnx: Bundle, options: ModelOptions, target: Target | None = None) 
 
 def find(options: ModelOptions, only_if_alone: bool) -> Deployment | None:
     """The one in the folder that `options` names, if it has one."""
-    if (folder := materials.exported_folder(options.checkpoint)) is None:
+    if (folder := folders.exported_folder(options.checkpoint)) is None:
         return None
     as_plan = materials.choose_runtime(options) == "tensorrt" and folders.holds_plans(folder)
     bundle = folders.open_plans(folder) if as_plan else folders.open_onnx(folder)
@@ -73,7 +74,7 @@ def _deployment(bundle: Bundle, device: Device, beside: Path, options: ModelOpti
         "tensorrt" if graph.recipe.tensorrt else "onnx",
         replace(bundle.spec, fingerprint=graph.recipe.checkpoint, image_size=graph.recipe.size),
         device,
-        dict.fromkeys(STAGES, graph.recipe.precision),
+        dict.fromkeys(DETECTOR, graph.recipe.precision),
         tokenizer=str(beside / TOKENIZER),
         files={WHOLE: str(graph.path)},
         plugins=options.plugins,

@@ -1,15 +1,15 @@
-"""Ways to run the four stages, behind one interface."""
+"""Ways to run the stages, behind one interface."""
 
 from collections.abc import Sequence
 
-from sam3_triton.contract import STAGES
 from sam3_triton.deployment import Deployment
 from sam3_triton.runners.base import Runner
 from sam3_triton.runners.published import adapt
 
 
-def open_runner(deployment: Deployment, stages: Sequence[str] = STAGES) -> Runner:
-    """Load these stages in this process, on the current CUDA device if there is one."""
+def open_runner(deployment: Deployment, stages: Sequence[str] = ()) -> Runner:
+    """Load these stages, by default all, in this process and on the current CUDA device."""
+    stages = stages or deployment.stages
     if deployment.runtime == "onnx":
         from sam3_triton.runners.onnx import OnnxRunner
 
@@ -18,9 +18,13 @@ def open_runner(deployment: Deployment, stages: Sequence[str] = STAGES) -> Runne
         from sam3_triton.runners.tensorrt import TensorRTRunner
 
         return adapt(TensorRTRunner(deployment, stages), deployment)
-    from sam3_triton.runners.pytorch import open_torch_runner
+    if deployment.device == "cuda":
+        from sam3_triton.runners.tuned import TunedRunner
 
-    return open_torch_runner(deployment, stages)
+        return TunedRunner(deployment, stages)
+    from sam3_triton.runners.pytorch import TorchRunner
+
+    return TorchRunner(deployment, stages)
 
 
 __all__ = ["Runner", "open_runner"]

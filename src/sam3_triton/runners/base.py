@@ -1,19 +1,22 @@
-"""The one interface that the pipeline has to the four stages."""
+"""The one interface that the pipeline has to the stages."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from typing import Protocol
 
 import torch
 from torch import Tensor
 
+Tensors = dict[str, Tensor]
 _INLINE = 65_536  # the driver sends up to this many bytes with the command itself
 _ONE_THREAD = 2_000_000  # bytes that are copied sooner than the threads of PyTorch wake
 _LARGEST_PINNED = 32_000_000  # pinned memory is kept for reuse, never given back
 
 
-class Runner(Protocol):
+class Runner(ABC):
     device: torch.device  # where outputs appear, and where inputs are best left
+    only_queues = False  # whether `run` returns long before the GPU has done the work
 
+    @abstractmethod
     def run(
         self, stage: str, inputs: Mapping[str, Tensor], outputs: Sequence[str] | None = None
     ) -> dict[str, Tensor]:
@@ -25,9 +28,10 @@ class Runner(Protocol):
         """
 
 
-def only_queues(runner: Runner) -> bool:
-    """Whether `run` returns long before the GPU has done the work."""
-    return getattr(runner, "only_queues", False)
+def current_device(kind: str) -> torch.device:
+    return (
+        torch.device("cuda", torch.cuda.current_device()) if kind == "cuda" else torch.device(kind)
+    )
 
 
 def upload(tensor: Tensor, device: torch.device) -> Tensor:

@@ -9,22 +9,25 @@ import triton_python_backend_utils as pb_utils
 from torch import Tensor
 from torch.utils.dlpack import to_dlpack
 
-from sam3_triton.artifacts.signature import Signature
+from sam3_triton.artifacts.configs import Signature
+from sam3_triton.contract import ModelSpec
 from sam3_triton.errors import ServerError
+from sam3_triton.runners.base import Runner
+from sam3_triton.runners.buffers import call_of
 
 
-class BlsRunner:
+class BlsRunner(Runner):
     def __init__(
         self,
         signatures: Mapping[str, Signature],
-        queries: int,
+        spec: ModelSpec,
         device: torch.device,
         on_receive: Callable[[Tensor], None],
         calling: Callable[[], AbstractContextManager[None]],
     ) -> None:
         self.device = device
         self._signatures = signatures
-        self._queries = queries
+        self._spec = spec
         self._on_receive, self._calling = on_receive, calling
         on_gpu = device.type == "cuda"
         self._memory = pb_utils.PreferredMemory(
@@ -35,7 +38,7 @@ class BlsRunner:
     def run(
         self, stage: str, inputs: Mapping[str, Tensor], outputs: Sequence[str] | None = None
     ) -> dict[str, Tensor]:
-        given, wanted = self._signatures[stage].call(inputs, outputs, self._queries)
+        given, wanted = call_of(stage, self._signatures[stage], self._spec, inputs, outputs)
         request = pb_utils.InferenceRequest(
             model_name=stage,
             inputs=to_triton(given, self.device),

@@ -1,49 +1,72 @@
-"""Tensors laid out for a runtime that reads and writes raw memory."""
+"""Tensors as a graph, a plan or a Triton model wants them."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 
 import torch
 from torch import Tensor
 
+from sam3_triton.artifacts.configs import Signature
 from sam3_triton.artifacts.tensors import output_shapes
-from sam3_triton.contract import ModelSpec, StageSpec
+from sam3_triton.contract import STAGES, ModelSpec, StageSpec, axis_ranges
+from sam3_triton.errors import InvalidInput
+from sam3_triton.runners.base import Tensors
 
-Tensors = dict[str, Tensor]
+
+def call_of(
+    stage: str,
+    signature: Signature,
+    spec: ModelSpec,
+    inputs: Mapping[str, Tensor],
+    outputs: Sequence[str] | None,
+) -> tuple[Tensors, list[str]]:
+    """Every input, since a plan has no optional ones, and the outputs to ask for."""
+    given, wanted = dict(inputs), list(outputs or signature.outputs)
+    check_outputs(wanted, signature.outputs)
+    for tensor in STAGES[stage].inputs if stage in STAGES else ():
+        if tensor.picks and tensor.picks not in wanted:  # a graph computes at least one
+            given[tensor.name] = torch.arange(1)
+        elif tensor.picks and tensor.name not in given:
+            given[tensor.name] = torch.arange(axis_ranges(spec)[str(tensor.dims[0])].max)
+    return typed(given, signature.inputs), wanted
 
 
-def input_buffers(
+def check_outputs(wanted: Sequence[str], there: Collection[str]) -> None:
+    if lacking := [name for name in wanted if name not in there]:
+        what = "semantic mask" if lacking[0] == "semantic_seg" else lacking[0]
+        raise InvalidInput(
+            f"this model's files have no {what}: ask without it, "
+            "or export the checkpoint with `sam3 export`"
+        )
+
+
+def typed(tensors: Mapping[str, Tensor], types: Mapping[str, str]) -> Tensors:
+    """Dense and in C order. Through a flat view, so that axes of size 1 get plain strides too."""
+    dense = {name: tensors[name].to(getattr(torch, x)).contiguous() for name, x in types.items()}
+    return {name: tensor.view(-1).view(tensor.shape) for name, tensor in dense.items()}
+
+
+def buffers_for(
     stage: StageSpec,
     spec: ModelSpec,
     inputs: Mapping[str, Tensor],
     outputs: Sequence[str] | None,
     device: torch.device,
-) -> Tensors:
-    """Every input of the file, dense and in its type."""
-    given = dict(inputs)
-    if "mask_ranks" in stage.input_names:
-        if outputs is not None and "pred_masks" not in outputs:  # a graph paints at least one
-            given["mask_ranks"] = torch.zeros(1, device=device)
-        elif "mask_ranks" not in given:
-            given["mask_ranks"] = torch.arange(spec.queries, device=device)
-    return {
-        tensor.name: given[tensor.name].to(device, getattr(torch, tensor.dtype)).contiguous()
-        for tensor in stage.inputs
-    }
-
-
-def output_buffers(stage: StageSpec, inputs: Tensors, device: torch.device) -> Tensors:
-    shapes = output_shapes(stage, {name: tensor.shape for name, tensor in inputs.items()})
-    return {
-        out.name: torch.empty(shapes[out.name], dtype=getattr(torch, out.dtype), device=device)
-        for out in stage.outputs
+) -> tuple[Tensors, Tensors]:
+    """A file's inputs, and room for all its outputs, for a runtime that works on raw memory."""
+    types = Signature(*({x.name: x.dtype for x in side} for side in (stage.inputs, stage.outputs)))
+    given = call_of(stage.name, types, spec, inputs, outputs)[0]
+    shapes = output_shapes(stage, axis_ranges(spec), {name: x.shape for name, x in given.items()})
+    return {name: tensor.to(device) for name, tensor in given.items()}, {
+        name: torch.empty(shapes[name], dtype=getattr(torch, dtype), device=device)
+        for name, dtype in types.outputs.items()
     }
 
 
 def in_slices(
-    run: Callable[[Tensors], Tensors], inputs: Mapping[str, Tensor], rows: int
+    run: Callable[[Tensors], Tensors], stage: str, inputs: Mapping[str, Tensor], rows: int
 ) -> Tensors:
-    """Call `run` on at most `rows` images or prompts at a time. They share what is not theirs."""
-    own = [name for name in inputs if not name.startswith("fpn_") and name != "mask_ranks"]
+    """Call `run` on at most `rows` images or prompts at a time."""
+    own = STAGES[stage].row_inputs
     parts = [
         run({**inputs, **{name: inputs[name][start : start + rows] for name in own}})
         for start in range(0, len(inputs[own[0]]), rows)

@@ -1,36 +1,32 @@
 """The stages of a running server (`--split`, or TensorRT), called one by one over gRPC."""
 
-import os
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any, Self
 
 import torch
 from torch import Tensor
 
-from sam3_triton.artifacts.signature import Signature
-from sam3_triton.client.address import Address
-from sam3_triton.client.clients import DEFAULT_URL
+from sam3_triton.artifacts.configs import Signature
 from sam3_triton.client.grpc import GrpcTransport
-from sam3_triton.contract import DECODER, STAGES, TEXT, VISION, ModelSpec
+from sam3_triton.client.transport import DEFAULT_URL, Address, authority
+from sam3_triton.contract import DECODER, DETECTOR, TEXT, VISION, ModelSpec, is_published
 from sam3_triton.errors import InvalidInput, ServerError
 from sam3_triton.host import keys
+from sam3_triton.runners.base import Runner
+from sam3_triton.runners.buffers import call_of
 
 
-class GrpcModels:
+class GrpcModels(Runner):
     """Features cross the network twice, so this is for study and checks, not for speed."""
 
     device = torch.device("cpu")
-    _queries = 0
+    spec = ModelSpec()
 
     def __init__(self, url: str, names: Sequence[str], timeout: float = 120.0) -> None:
         address = Address.parse(url)
         if address.is_http:
             raise InvalidInput(f"stages are called over gRPC: give HOST:PORT, not {url}")
-        authority = os.environ.get("SAM3_CA_FILE")
-        self._transport = GrpcTransport(
-            address, api_key=keys.api_key(), ca_file=Path(authority) if authority else None
-        )
+        self._transport = GrpcTransport(address, keys.api_key(), authority(address, None))
         self._timeout = timeout
         try:
             self._configs = {
@@ -45,7 +41,7 @@ class GrpcModels:
     def run(
         self, stage: str, inputs: Mapping[str, Tensor], outputs: Sequence[str] | None = None
     ) -> dict[str, Tensor]:
-        given, wanted = self._signatures[stage].call(inputs, outputs, self._queries)
+        given, wanted = call_of(stage, self._signatures[stage], self.spec, inputs, outputs)
         arrays = {name: tensor.cpu().numpy() for name, tensor in given.items()}
         call = self._transport.infer(stage, arrays, outputs=wanted)
         results = self._transport.run(call, self._timeout)
@@ -62,13 +58,17 @@ class GrpcModels:
 
 
 class GrpcRunner(GrpcModels):
-    """The four stages, and what their configs say of the model."""
+    """The detector's stages, and what their configs say of the model.
+
+    >>> with GrpcRunner("localhost:8001") as stages:  # doctest: +SKIP
+    ...     features = stages.run("vision-encoder", {"images": torch.zeros(1, 3, 1008, 1008)})
+    """
 
     def __init__(self, url: str = DEFAULT_URL, timeout: float = 120.0) -> None:
-        super().__init__(url, STAGES, timeout)
+        super().__init__(url, DETECTOR, timeout)
         configs = self._configs
         self.max_batch: int = max(configs[VISION].max_batch_size, 1)
-        self.published = "mask_ranks" not in self._signatures[DECODER].inputs
+        self.published = is_published(self._signatures[DECODER].inputs)
         self.spec = ModelSpec(
             image_size=_last_axis(configs[VISION], "images"),
             grid=_last_axis(configs[VISION], "fpn_feat_2"),
@@ -77,7 +77,6 @@ class GrpcRunner(GrpcModels):
             text_length=_last_axis(configs[TEXT], "input_ids"),
             name=url,
         )
-        self._queries = self.spec.queries
 
 
 def _last_axis(config: Any, name: str) -> int:

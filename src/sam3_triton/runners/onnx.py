@@ -11,11 +11,10 @@ from onnxruntime.datasets import get_example
 from torch import Tensor
 
 from sam3_triton.artifacts.tensors import stage_tensors
-from sam3_triton.contract import DECODER, VISION
 from sam3_triton.deployment import Deployment
 from sam3_triton.errors import CheckpointError, SetupError
-from sam3_triton.runners.buffers import Tensors, in_slices, input_buffers, output_buffers
-from sam3_triton.runners.pytorch import current_device
+from sam3_triton.runners.base import Runner, Tensors, current_device
+from sam3_triton.runners.buffers import buffers_for, in_slices
 
 CUDA = "CUDAExecutionProvider"
 # ONNX Runtime keeps the whole matrix of attention between image tokens: at full size, 1.7 GB for
@@ -23,9 +22,9 @@ CUDA = "CUDAExecutionProvider"
 ATTENTION_ENTRIES = 1 << 25  # for each head
 
 
-class OnnxRunner:
+class OnnxRunner(Runner):
     def __init__(self, deployment: Deployment, stages: Sequence[str]) -> None:
-        self.device = current_device(deployment)
+        self.device = current_device(deployment.device)
         if self.device.type == "cuda" and (obstacle := gpu_obstacle(self.device.index)):
             raise SetupError(f"{obstacle}. Use --runtime torch or tensorrt, or --device cpu")
         self._spec = deployment.spec
@@ -35,16 +34,16 @@ class OnnxRunner:
     def run(
         self, stage: str, inputs: Mapping[str, Tensor], outputs: Sequence[str] | None = None
     ) -> Tensors:
-        given = input_buffers(self._tensors[stage], self._spec, inputs, outputs, self.device)
-        # In published files each row has its own image, and their adapter does the slicing.
-        if stage == VISION or (stage == DECODER and "mask_ranks" in given):
-            rows = max(1, ATTENTION_ENTRIES // self._spec.grid**4)
-            return in_slices(partial(self._run, stage), given, rows)
-        return self._run(stage, given)
+        run = partial(self._run, stage, outputs)
+        if not self._tensors[stage].attends_to_image:
+            return run(inputs)
+        return in_slices(run, stage, inputs, max(1, ATTENTION_ENTRIES // self._spec.grid**4))
 
-    def _run(self, stage: str, inputs: Tensors) -> Tensors:
+    def _run(
+        self, stage: str, wanted: Sequence[str] | None, given: Mapping[str, Tensor]
+    ) -> Tensors:
         session, tensors = self._sessions[stage], self._tensors[stage]
-        outputs = output_buffers(tensors, inputs, self.device)
+        inputs, outputs = buffers_for(tensors, self._spec, given, wanted, self.device)
         binding = session.io_binding()
         for bind, specs, buffers in (
             (binding.bind_input, tensors.inputs, inputs),
@@ -83,9 +82,9 @@ def _open(path: str, device: torch.device) -> Any:
 
 def _session(path: str, device: torch.device) -> Any:
     options = onnxruntime.SessionOptions()
-    options.log_severity_level = 3  # else it warns that `mask_ranks` has a default
+    options.log_severity_level = 3  # else it warns that an input has a default
     options.intra_op_num_threads = torch.get_num_threads()
-    # Four sessions take turns: threads that spin after a run would slow the next one.
+    # The sessions take turns: threads that spin after a run would slow the next one.
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
     providers: list[Any] = ["CPUExecutionProvider"]
     if device.type == "cuda":

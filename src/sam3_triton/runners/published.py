@@ -5,11 +5,10 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import Tensor
 
-from sam3_triton.contract import DECODER
+from sam3_triton.contract import DECODER, LARGE, STAGES
 from sam3_triton.deployment import Deployment
-from sam3_triton.errors import InvalidInput
-from sam3_triton.runners.base import Runner
-from sam3_triton.runners.buffers import Tensors, in_slices
+from sam3_triton.runners.base import Runner, Tensors
+from sam3_triton.runners.buffers import check_outputs, in_slices
 
 
 def adapt(runner: Runner, deployment: Deployment) -> Runner:
@@ -18,7 +17,7 @@ def adapt(runner: Runner, deployment: Deployment) -> Runner:
     return PublishedRunner(runner)
 
 
-class PublishedRunner:
+class PublishedRunner(Runner):
     """Runs one image or prompt at a time.
 
     Those files want a copy of the image for each prompt, and a traced graph often works only at
@@ -31,15 +30,15 @@ class PublishedRunner:
     def run(
         self, stage: str, inputs: Mapping[str, Tensor], outputs: Sequence[str] | None = None
     ) -> Tensors:
-        if outputs is not None and "semantic_seg" in outputs:
-            raise InvalidInput(
-                "these ONNX files have no semantic mask: ask without --semantic, "
-                "or export the checkpoint with `sam3 export`"
-            )
+        types = {x.name: x.dtype for x in STAGES[stage].outputs if not x.ours_only}
+        check_outputs(outputs or (), types)
         if stage == DECODER:
-            return in_slices(lambda row: self._decode(row, outputs), inputs, 1)
-        found = in_slices(lambda row: self._runner.run(stage, row, outputs), inputs, 1)
-        return {name: _widen(name, tensor) for name, tensor in found.items()}
+            return in_slices(lambda row: self._decode(row, outputs), stage, inputs, 1)
+        found = in_slices(lambda row: self._runner.run(stage, row, outputs), stage, inputs, 1)
+        return {
+            name: tensor if types[name] == LARGE else tensor.to(getattr(torch, types[name]))
+            for name, tensor in found.items()
+        }
 
     def _decode(self, inputs: Tensors, outputs: Sequence[str] | None) -> Tensors:
         ranks = inputs.pop("mask_ranks", None)
@@ -56,9 +55,3 @@ class PublishedRunner:
             chosen = order if ranks is None else order[ranks.to(order.device)]
             result["pred_masks"] = found["pred_masks"][:, chosen]
         return result
-
-
-def _widen(name: str, tensor: Tensor) -> Tensor:
-    if name.endswith("_mask"):
-        return tensor != 0
-    return tensor if name.startswith("fpn_") else tensor.float()

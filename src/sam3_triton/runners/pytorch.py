@@ -6,21 +6,13 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
-from sam3_triton.contract import DECODER, stage_specs
+from sam3_triton.contract import DECODER, STAGES
 from sam3_triton.deployment import Deployment
 from sam3_triton.network.checkpoint import Checkpoint
 from sam3_triton.network.stages import load_stages
-from sam3_triton.runners.base import Runner
+from sam3_triton.runners.base import Runner, current_device
 
 MASK_OUTPUTS = {"pred_masks", "semantic_seg"}
-
-
-def open_torch_runner(deployment: Deployment, stages: Sequence[str]) -> Runner:
-    if deployment.device == "cpu":
-        return TorchRunner(deployment, stages)
-    from sam3_triton.runners.tuned import TunedRunner
-
-    return TunedRunner(deployment, stages)
 
 
 def load_modules(
@@ -33,17 +25,10 @@ def load_modules(
     }
 
 
-def current_device(deployment: Deployment) -> torch.device:
-    if deployment.device == "cpu":
-        return torch.device("cpu")
-    return torch.device("cuda", torch.cuda.current_device())
-
-
-class TorchRunner:
+class TorchRunner(Runner):
     def __init__(self, deployment: Deployment, stages: Sequence[str]) -> None:
-        self.device = current_device(deployment)
+        self.device = current_device(deployment.device)
         self._modules = load_modules(deployment, stages, self.device)
-        self._specs = stage_specs(deployment.spec)
 
     @torch.no_grad()
     def run(
@@ -55,4 +40,4 @@ class TorchRunner:
             names = ("fpn_feat_2", "fpn_pos_2", "prompt_features", "prompt_mask")
             found = module.find(*(given[name] for name in names))  # type: ignore[operator]
             return {name: getattr(found, name) for name in outputs}
-        return dict(zip(self._specs[stage].output_names, module(**given), strict=True))
+        return dict(zip(STAGES[stage].output_names, module(**given), strict=True))

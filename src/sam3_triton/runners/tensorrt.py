@@ -11,11 +11,11 @@ from sam3_triton.artifacts.tensors import stage_tensors
 from sam3_triton.artifacts.toolkit import find_toolkit, load_bindings
 from sam3_triton.deployment import Deployment
 from sam3_triton.errors import ServerError, SetupError
-from sam3_triton.runners.buffers import Tensors, input_buffers, output_buffers
-from sam3_triton.runners.pytorch import current_device
+from sam3_triton.runners.base import Runner, Tensors, current_device
+from sam3_triton.runners.buffers import buffers_for
 
 
-class TensorRTRunner:
+class TensorRTRunner(Runner):
     def __init__(self, deployment: Deployment, stages: Sequence[str]) -> None:
         toolkit = find_toolkit()
         if not toolkit.module:
@@ -24,7 +24,7 @@ class TensorRTRunner:
                 f"trtexec. Run: pip install tensorrt-cu13-bindings=={toolkit.version}"
             )
         trt, self._logger = load_bindings(toolkit, deployment.plugins)
-        self.device = current_device(deployment)
+        self.device = current_device(deployment.device)
         self._spec = deployment.spec
         self._tensors = {stage: stage_tensors(deployment, stage) for stage in stages}
         # A context's scratch memory serves one call at a time, so all calls queue on one stream.
@@ -43,10 +43,9 @@ class TensorRTRunner:
         self, stage: str, inputs: Mapping[str, Tensor], outputs: Sequence[str] | None = None
     ) -> Tensors:
         tensors, context = self._tensors[stage], self._contexts[stage]
-        given = input_buffers(tensors, self._spec, inputs, outputs, self.device)
+        given, results = buffers_for(tensors, self._spec, inputs, outputs, self.device)
         # TensorRT wants addresses in steps of 256 bytes, which a slice of a batch may miss.
         given = {name: x.clone() if x.data_ptr() % 256 else x for name, x in given.items()}
-        results = output_buffers(tensors, given, self.device)
         with self._lock, torch.cuda.device(self.device):
             caller = torch.cuda.current_stream()
             self._stream.wait_stream(caller)

@@ -20,6 +20,7 @@ from sam3_triton.contract import (
     MAX_BOXES,
     MAX_PROMPTS,
     PADDING_LABEL,
+    STAGES,
     TEXT,
     VISION,
 )
@@ -28,20 +29,20 @@ from sam3_triton.errors import InvalidInput, SetupError
 from sam3_triton.network import ops
 from sam3_triton.network.decoder import Found
 from sam3_triton.network.weights import DTYPES
-from sam3_triton.runners.base import upload
+from sam3_triton.runners.base import Runner, current_device, upload
 from sam3_triton.runners.graphs import GraphPool
-from sam3_triton.runners.pytorch import current_device, load_modules
+from sam3_triton.runners.pytorch import load_modules
 
 log = logging.getLogger(__name__)
 
 Tensors = Mapping[str, Tensor]
 
 
-class TunedRunner:
+class TunedRunner(Runner):
     only_queues = True
 
     def __init__(self, deployment: Deployment, stages: Sequence[str]) -> None:
-        self.device = current_device(deployment)
+        self.device = current_device(deployment.device)
         modules: dict[str, Any] = load_modules(deployment, stages, self.device)
         generation = kernels.generation(self.device) if kernels.available() else 0
         if deployment.fp8:
@@ -84,16 +85,18 @@ def _capture(
     exact = torch.backends.cudnn.flags(enabled=True, allow_tf32=False)
     with torch.no_grad(), exact, ops.replaced(stand_ins):
         return {
-            stage: kinds[stage](stage, module, deployment, device, generation)
+            stage: kinds.get(stage, _Stage)(stage, module, deployment, device, generation)
             for stage, module in modules.items()
         }
 
 
 class _Stage:
+    """A stage with no subclass of its own runs as its plain module."""
+
     def __init__(
         self, stage: str, module: Any, deployment: Deployment, device: torch.device, generation: int
     ) -> None:
-        self.generation = generation
+        self.name, self.generation = stage, generation
         self.pool = GraphPool(device, urgent=stage != VISION)
         self.module, self.spec, self.device = module, deployment.spec, device
         self.dtype = DTYPES[deployment.precisions[stage]]
@@ -103,10 +106,11 @@ class _Stage:
         self.capture()
 
     def capture(self) -> None:
-        raise NotImplementedError
+        pass
 
     def run(self, inputs: Tensors, outputs: Sequence[str] | None) -> dict[str, Tensor]:
-        raise NotImplementedError
+        results = self.module(**{name: upload(x, self.device) for name, x in inputs.items()})
+        return dict(zip(STAGES[self.name].output_names, results, strict=True))
 
     def zeros(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
         return torch.zeros(shape, dtype=dtype or self.dtype, device=self.device)

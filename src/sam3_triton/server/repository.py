@@ -7,10 +7,8 @@ import shutil
 from dataclasses import replace
 from pathlib import Path
 
-from google.protobuf import text_format
-
 from sam3_triton.artifacts import configs
-from sam3_triton.artifacts.signature import Signature
+from sam3_triton.artifacts.configs import Signature
 from sam3_triton.contract import PIPELINE, STAGES, ModelSpec
 from sam3_triton.deployment import Deployment
 from sam3_triton.errors import InvalidInput
@@ -92,14 +90,10 @@ def stock_texts(deployment: Deployment | None = None) -> dict[str, str]:
 def _texts(
     deployment: Deployment, options: ServeOptions, hidden_gpus: int = 0, portable: bool = False
 ) -> dict[str, str]:
-    if deployment.runtime == "tensorrt":
-        from sam3_triton.artifacts.configs import stage_config
-
-        stages = {stage: stage_config(deployment, stage) for stage in STAGES}
-    elif options.split:
-        stages = {stage: configs.python_stage_config(deployment, stage) for stage in STAGES}
-    else:
-        stages = {}
+    is_plan = deployment.runtime == "tensorrt"
+    describe = configs.stage_config if is_plan else configs.python_stage_config
+    models = deployment.stages if options.uses_bls(deployment) else ()
+    stages = {stage: describe(deployment, stage) for stage in models}
     pipeline = configs.pipeline_config(deployment, bool(stages), hidden_gpus)
     if portable:
         deployment = replace(deployment, tokenizer=_TOKENIZER, weights="", files={}, plugins=())
@@ -112,9 +106,7 @@ def _texts(
     )
     texts = {}
     for name, config in (stages | {PIPELINE: pipeline}).items():
-        texts[f"{name}/config.pbtxt"] = text_format.MessageToString(
-            config, use_short_repeated_primitives=True
-        )
+        texts[f"{name}/config.pbtxt"] = configs.to_text(config)
         if config.backend == "python":
             module = "pipeline" if name == PIPELINE else "stage"
             texts[f"{name}/1/model.py"] = _MODEL.format(module=module)
@@ -123,7 +115,7 @@ def _texts(
 
 
 def _plans(folder: Path, deployment: Deployment) -> dict[Path, Path]:
-    stages = STAGES if deployment.runtime == "tensorrt" else ()
+    stages = deployment.stages if deployment.runtime == "tensorrt" else ()
     return {folder / stage / "1" / "model.plan": Path(deployment.files[stage]) for stage in stages}
 
 

@@ -1,9 +1,8 @@
 """How far from the reference each precision may be."""
 
-import re
 from typing import NamedTuple
 
-from sam3_triton.contract import STAGES, VISION
+from sam3_triton.contract import DETECTOR
 from sam3_triton.request import ModelInfo
 
 DETECTIONS = "detections"  # checked after the stages, and reported like one
@@ -27,10 +26,8 @@ BOUNDS = {
 
 def bounds_for(info: ModelInfo) -> dict[str, Bounds]:
     """For each stage, and for the detections, which get the widest of them."""
-    # As in "fp16 (decoder fp32, backbone fp8)".
-    names = dict.fromkeys(STAGES, info.precision.split()[0])
-    for stage, name in re.findall(r"([\w-]+) (\w+)[,)]", info.precision):
-        names[VISION if stage == "backbone" else stage] = name
+    usual = info.precision if info.precision in BOUNDS else "fp16"
+    names = dict.fromkeys(DETECTOR, usual) | info.precisions
     if info.device != "cpu":  # a GPU multiplies FP32 as TF32, which has FP16's ten bits
         names = {stage: "fp16" if name == "fp32" else name for stage, name in names.items()}
     bounds = {stage: BOUNDS[name] for stage, name in names.items()}

@@ -6,7 +6,7 @@ from functools import partial
 import numpy as np
 import torch
 
-from sam3_triton.contract import DECODER, STAGES, TEXT, VISION
+from sam3_triton.contract import DECODER, DETECTOR, STAGES, TEXT, VISION
 from sam3_triton.detections import Detections
 from sam3_triton.errors import (
     DeadlineExceeded,
@@ -34,7 +34,7 @@ def stage_checks(
     runner: Runner, expected: Expected, bounds: Mapping[str, Bounds], published: bool
 ) -> Iterator[Check]:
     """Each stage gets the expected inputs, so that it answers for no other stage's fault."""
-    absent = ["semantic_seg"] * published
+    absent = [x.name for x in STAGES[DECODER].outputs if x.ours_only and published]
 
     def check(stage: str, case: str, call: Call) -> list[Check]:
         got = runner.run(stage, call.inputs)
@@ -45,7 +45,7 @@ def stage_checks(
         worst = list(errors)[int(np.argmax(list(errors.values())))]  # NaN, if there is one
         return [Check.of(stage, case, f"error of {worst}", errors[worst], bounds[stage].error)]
 
-    for stage in STAGES:
+    for stage in DETECTOR:
         for case, calls in expected.cases.items():
             rows = len(next(iter(calls[stage].outputs.values())))
             label = case if case == "batch 1" else f"batch {rows}"

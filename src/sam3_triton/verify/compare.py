@@ -10,15 +10,15 @@ import torch
 from sam3_triton.artifacts.manifest import ANSWERS, answers_beside
 from sam3_triton.artifacts.toolkit import find_toolkit
 from sam3_triton.client import Client
-from sam3_triton.client.address import Address
-from sam3_triton.contract import STAGES
+from sam3_triton.client.transport import Address
+from sam3_triton.contract import DETECT, DETECTOR
 from sam3_triton.deployment import Deployment
 from sam3_triton.errors import CheckpointError, InvalidInput, SetupError
+from sam3_triton.export.folders import exported_folder
 from sam3_triton.host.failures import failing
 from sam3_triton.network.checkpoint import Checkpoint
 from sam3_triton.pipeline import Pipeline
 from sam3_triton.prompts import as_prompts
-from sam3_triton.provision.materials import exported_folder
 from sam3_triton.request import ModelInfo
 from sam3_triton.runners import Runner, open_runner
 from sam3_triton.runners.grpc import GrpcRunner
@@ -72,13 +72,13 @@ def verify_deployment(
             expected = expected._replace(answers=list(source.answers), reference="stored")
         bounds, pipeline = bounds_for(info), Pipeline(runner, deployment, image_cache_mb=0)
         found += checks.stage_checks(runner, expected, bounds, deployment.published)
-        found.sort(key=lambda check: STAGES.index(check.stage))
+        found.sort(key=lambda check: DETECTOR.index(check.stage))
         found += checks.detection_checks(
             pipeline, samples, expected.answers, bounds[DETECTIONS], runner.device
         )
         if source is None and all(check.passed for check in found):
             notes += checks.blindness_note(pipeline, samples[0])
-    return Report(info, source is not None, found, [*notes, *expected.notes], expected.reference)
+    return _report(info, source is not None, found, [*notes, *expected.notes], expected.reference)
 
 
 def verify_server(
@@ -100,12 +100,12 @@ def verify_server(
             found += checks.consistency_checks(client, samples, bounds[DETECTIONS])
             if all(check.passed for check in found):
                 notes += checks.blindness_note(client, drawn_scenes()[0])
-            return Report(info, False, found, notes, None)
+            return _report(info, False, found, notes, None)
         if isinstance(source, StoredAnswers):
             found += checks.detection_checks(
                 client, source.samples, source.answers, bounds[DETECTIONS], torch.device("cpu")
             )
-            return Report(info, True, found, notes, "stored")
+            return _report(info, True, found, notes, "stored")
 
         stages = None
         if (info.split or info.runtime == "tensorrt") and not Address.parse(url).is_http:
@@ -122,7 +122,15 @@ def verify_server(
         found += checks.detection_checks(
             client, samples, expected.answers, bounds[DETECTIONS], torch.device(place)
         )
-    return Report(info, True, found, [*notes, *expected.notes], expected.reference)
+    return _report(info, True, found, [*notes, *expected.notes], expected.reference)
+
+
+def _report(
+    info: ModelInfo, compared: bool, found: list[Check], notes: list[str], reference: str | None
+) -> Report:
+    if unchecked := [task for task in info.tasks if task != DETECT]:
+        notes = [*notes, f"There is no reference for {' or '.join(unchecked)}."]
+    return Report(info, compared and not unchecked, found, notes, reference)
 
 
 def store_answers(path: Path, model: Deployment, phrases: Sequence[str] = ()) -> None:

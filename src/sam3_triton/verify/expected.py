@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from PIL import Image
 
-from sam3_triton.contract import DECODER, GEOMETRY, STAGES, TEXT, VISION, ModelSpec, Precision
+from sam3_triton.contract import DECODER, DETECTOR, GEOMETRY, TEXT, VISION, ModelSpec, Precision
 from sam3_triton.deployment import Deployment
 from sam3_triton.errors import SetupError
 from sam3_triton.pipeline.phrases import WITHOUT_TEXT
@@ -67,10 +67,10 @@ def from_reference(questions: Questions, weights: Path, device: Literal["cpu", "
 
 def _from_modules(questions: Questions, weights: Path, device: Literal["cpu", "cuda"]) -> Expected:
     """Not independent of what it checks, but it has no kernel, export or rounding of ours."""
-    exact: dict[str, Precision] = dict.fromkeys(STAGES, "fp32")
+    exact: dict[str, Precision] = dict.fromkeys(DETECTOR, "fp32")
     plain = Deployment("torch", questions.spec, device, exact, questions.tokenizer, str(weights))
     with reference.without_tf32():
-        return from_runner(questions, TorchRunner(plain, STAGES))._replace(reference="modules")
+        return from_runner(questions, TorchRunner(plain, DETECTOR))._replace(reference="modules")
 
 
 def from_runner(questions: Questions, runner: Runner) -> Expected:

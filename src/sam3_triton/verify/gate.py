@@ -40,7 +40,7 @@ def gate(deployment: Deployment) -> Report:
                 deployment.runtime,
                 deployment.precision,
             )
-            report = process.run(process.Job(deployment.to_dict()))
+            report = process.check(deployment)
             verdicts.save(path, report)
     return report
 

@@ -15,6 +15,7 @@ from sam3_triton.deployment import Deployment
 from sam3_triton.errors import SetupError
 from sam3_triton.host.child import die_with_parent
 from sam3_triton.host.failures import failure
+from sam3_triton.host.ports import free_ports
 
 _LOAD_TIMEOUT = 600.0
 
@@ -27,8 +28,7 @@ def hosting(deployment: Deployment) -> Iterator[str]:
         raise SetupError(
             "checking a plan needs TensorRT's Python bindings, or a tritonserver on the PATH"
         )
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+    (port,) = free_ports(1)
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="sam3-plans-")))
         log = stack.enter_context(tempfile.TemporaryFile("w+", errors="replace"))

@@ -1,72 +1,75 @@
-"""Running a comparison in a process of its own.
+"""Comparisons, each in a process of its own.
 
 That keeps transformers and a CUDA context out of the caller, and lets the reference have another
 interpreter than the server, which needs NumPy 1.
 """
 
-import json
 import os
-import subprocess
+import shutil
 import sys
-import tempfile
-from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
-import sam3_triton
-from sam3_triton import errors
-from sam3_triton.host.failures import ended
+from sam3_triton import images
+from sam3_triton.artifacts.manifest import WHOLE
+from sam3_triton.deployment import Deployment
+from sam3_triton.errors import SetupError
+from sam3_triton.host.child import run_in_child
 from sam3_triton.verify.report import Report
+from sam3_triton.verify.samples import own_samples
 
-# This very copy of the package, without the packages that lie beside it.
-_BOOTSTRAP = """
-import importlib.util, sys
-spec = importlib.util.spec_from_file_location("sam3_triton", sys.argv[1])
-sys.modules["sam3_triton"] = importlib.util.module_from_spec(spec)
-spec.loader.exec_module(sys.modules["sam3_triton"])
-from sam3_triton.verify.worker import main
-main(sys.argv[2])
-"""
-
-
-@dataclass(frozen=True)
-class Job:
-    deployment: dict[str, Any] | None = None
-    url: str | None = None  # in place of a deployment
-    reference: str | None = None
-    device: str = "auto"  # of the reference, for a server
-    images: Sequence[str] = ()
-    phrases: Sequence[str] = ()
-    answers: str | None = None  # a file to write the reference's answers to, comparing nothing
+T = TypeVar("T")
 
 
 def reference_python() -> str:
     return os.environ.get("SAM3_REFERENCE_PYTHON") or sys.executable
 
 
-def run(job: Job) -> Report:
-    return Report.from_dict(work(job))
+def check(
+    model: Deployment | str,
+    reference: str | None = None,
+    paths: Sequence[str] = (),
+    phrases: Sequence[str] = (),
+    device: str = "auto",
+) -> Report:
+    """`model` may be a server's address, and `device` is then where the reference runs."""
+    return _apart(_check, model, reference, paths, phrases, device)
 
 
-def work(job: Job) -> dict[str, Any]:
-    python = reference_python()
-    with tempfile.TemporaryDirectory(prefix="sam3-verify-") as folder:
-        Path(folder, "job.json").write_text(json.dumps(asdict(job)))
-        command = [python, "-P", "-c", _BOOTSTRAP, sam3_triton.__file__, folder]
-        try:
-            # It ends when its standard input closes, so it cannot outlive this process.
-            worker = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=2)
-        except OSError as error:
-            raise errors.SetupError(
-                f"cannot run {python} ({error.strerror}); SAM3_REFERENCE_PYTHON must name a Python "
-                "that has torch and transformers"
-            ) from None
-        with worker:
-            status = worker.wait()
-        if not (path := Path(folder, "result.json")).exists():
-            raise ended(f"the comparison with the reference, under {python},", status)
-        result: dict[str, Any] = json.loads(path.read_text())
-    if "error" in result:
-        raise getattr(errors, result["error"], errors.Sam3Error)(result["message"])
-    return result
+def write_answers(path: Path, model: Deployment, phrases: Sequence[str]) -> None:
+    _apart(_write_answers, path, model, phrases)
+
+
+def _apart(function: Callable[..., T], *arguments: Any) -> T:
+    if not shutil.which(python := reference_python()):
+        raise SetupError(
+            f"cannot run {python}; SAM3_REFERENCE_PYTHON must name a Python "
+            "that has torch and transformers"
+        )
+    doing = f"the comparison with the reference, under {python},"
+    return run_in_child(doing, function, *arguments, python=python)
+
+
+def _check(
+    model: Deployment | str,
+    reference: str | None,
+    paths: Sequence[str],
+    phrases: Sequence[str],
+    device: str,
+) -> Report:
+    from sam3_triton.verify import compare, whole
+
+    images.lift_pillow_limit()
+    samples = own_samples(paths, phrases) if paths else []
+    if isinstance(model, str):
+        return compare.verify_server(model, samples, reference, device)
+    if WHOLE in model.files:
+        return whole.verify_whole(model)
+    return compare.verify_deployment(model, samples, reference)
+
+
+def _write_answers(path: Path, model: Deployment, phrases: Sequence[str]) -> None:
+    from sam3_triton.verify import compare
+
+    compare.store_answers(path, model, phrases)

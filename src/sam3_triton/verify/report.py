@@ -94,4 +94,6 @@ class Report:
             raise ValueError(f"the report has format {raw['format']}, not {FORMAT}")
         checks = [Check(**check) for check in raw["checks"]]
         reference = raw.get("reference", "transformers" if raw["compared"] else None)
-        return cls(ModelInfo(**raw["model"]), raw["compared"], checks, raw["notes"], reference)
+        return cls(
+            ModelInfo.from_dict(raw["model"]), raw["compared"], checks, raw["notes"], reference
+        )

@@ -9,7 +9,6 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-import sam3_triton
 from sam3_triton.artifacts.manifest import answers_beside
 from sam3_triton.deployment import Deployment
 from sam3_triton.host.cache import cache_dir
@@ -26,8 +25,8 @@ _SOURCES = (
     "kernels/*.cu",
     "runners/*.py",
     "pipeline/*.py",
-    "convert/*.py",
-    "convert/parity/*.py",
+    "export/*.py",
+    "verify/*.py",
 )
 _LIBRARIES = (
     "torch",
@@ -112,7 +111,7 @@ def _version(name: str) -> str | None:
 
 
 def _source_digest() -> str:
-    root, digest = Path(sam3_triton.__file__).parent, hashlib.sha256()
+    root, digest = Path(__file__).parents[1], hashlib.sha256()
     for path in sorted(path for pattern in _SOURCES for path in root.glob(pattern)):
         digest.update(path.read_bytes())
     return digest.hexdigest()

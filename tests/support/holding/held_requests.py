@@ -13,16 +13,16 @@ from sam3_triton.pipeline import Pipeline
 from sam3_triton.runners.onnx import OnnxRunner
 from sam3_triton.runners.pytorch import TorchRunner
 
-_answer_batch, _run = Pipeline.answer_batch, TorchRunner.run
+_run_batch, _run = Pipeline.run_batch, TorchRunner.run
 
 
-def answer_batch(self, requests):
+def run_batch(self, requests):
     if any(request.prompts[0].text == "hold" for request in requests):
         file = Path(os.environ["HELD_REQUESTS"], str(threading.get_ident()))
         file.touch()
         while file.exists():
             time.sleep(0.01)
-    return _answer_batch(self, requests)
+    return _run_batch(self, requests)
 
 
 def run(self, stage, *arguments):
@@ -37,6 +37,6 @@ def fail(*_):
     raise RuntimeError("this stage will not load")
 
 
-Pipeline.answer_batch, TorchRunner.run = answer_batch, run
+Pipeline.run_batch, TorchRunner.run = run_batch, run
 if os.environ.get("FAILING_RUNTIME") == "onnx":
     OnnxRunner.__init__ = fail

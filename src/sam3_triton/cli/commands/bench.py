@@ -28,11 +28,8 @@ def bench(
         Path | None, Option(help="A file, or a folder (its first 64). Default: a drawn 1080p JPEG.")
     ] = None,
     prompt: Annotated[str, Option(help="The phrase.")] = "cup",
-    runtime: options.Runtime = "auto",
+    tuning: options.Tuning = options.Tuning(),
     split: Annotated[bool, Option(help="Serve the stages as models of their own.")] = False,
-    size: options.Size = None,
-    precision: options.Precision = "auto",
-    device: options.Device = "auto",
     max_batch: options.MaxBatch = MAX_IMAGES,
     baselines: Annotated[
         str | None,
@@ -51,9 +48,7 @@ def bench(
     from sam3_triton.bench import report, suite
     from sam3_triton.bench.workload import Workload
 
-    model = ModelOptions(
-        checkpoint or DEFAULT_CHECKPOINT, runtime, size, precision, device, max_batch
-    )
+    model = tuning.of(checkpoint or DEFAULT_CHECKPOINT, max_batch=max_batch)
     if url and (split or fast_modes or model != ModelOptions(model.checkpoint)):
         raise InvalidInput("a server given by --url keeps the settings that it was started with")
     weights = model if checkpoint or not url else None

@@ -34,11 +34,11 @@ def build(
     whole: WholeFlag = False,
     prompt: options.Phrases = None,
     max_objects: MaxObjects = None,
-    gate: Annotated[bool, Option(help="Check the plans' answers, where there is a GPU.")] = True,
+    gate: options.Gate = True,
     force: Force = False,
 ) -> None:
     """Build TensorRT plans for this machine, skipping those that are current."""
-    from sam3_triton.export import plans
+    from sam3_triton.export.target import WORKSPACE_VARIABLE
     from sam3_triton.provision import delivery
     from sam3_triton.server import repository
 
@@ -46,7 +46,7 @@ def build(
     if onnx is not None and checkpoint is not None:
         raise InvalidInput("give --checkpoint or --onnx, not both")
     if workspace is not None:  # so that it also reaches a stage that the gate builds again
-        os.environ[plans.WORKSPACE_VARIABLE] = str(workspace)
+        os.environ[WORKSPACE_VARIABLE] = str(workspace)
     model = ModelOptions(
         checkpoint or DEFAULT_CHECKPOINT,
         "tensorrt",

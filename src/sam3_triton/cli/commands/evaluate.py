@@ -52,20 +52,15 @@ def evaluate(
     ] = None,
     concurrency: labelling.Concurrency = CONCURRENCY,
     as_json: options.Json = False,
-    url: options.Url = None,
-    checkpoint: options.LocalCheckpoint = None,
-    runtime: options.Runtime = "auto",
-    size: options.Size = None,
-    precision: options.Precision = "auto",
-    device: options.Device = "auto",
+    model: options.Model = options.Model(),
 ) -> None:
     """Measure box and mask AP on your own data, and find each class's best threshold.
 
     Each class's name is its phrase, unless --classes says otherwise.
     """
     if predictions is not None:
-        given = [images, phrases, classes, exemplars, one_label, min_area, tile, url, checkpoint]
-        if any(given) or size or conf != CONF or {runtime, precision, device} != {"auto"}:
+        given = [images, phrases, classes, exemplars, one_label, min_area, tile]
+        if any(given) or conf != CONF or model != options.Model():
             raise InvalidInput(
                 "with PREDICTIONS no model runs, so "
                 "only --per-image, --crowds, --split and --json apply"
@@ -75,11 +70,11 @@ def evaluate(
     else:
         wanted = labelling.read_classes(classes, phrases, exemplars)
         with (
-            options.segmenter(url, checkpoint, runtime, size, precision, device) as model,
+            model.open(retries=0) as segmenter,
             labelling.progress() as progress,
         ):
             result = evaluate_model(
-                model,
+                segmenter,
                 truth,
                 images,
                 wanted,

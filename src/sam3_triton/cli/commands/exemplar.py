@@ -8,7 +8,7 @@ from sam3_triton import images, outputs
 from sam3_triton.cli import asking, options
 from sam3_triton.errors import InvalidInput
 from sam3_triton.prompts import BOX_LABEL, Prompt, parse_boxes
-from sam3_triton.request import Request
+from sam3_triton.request import DetectRequest
 
 log = logging.getLogger(__name__)
 
@@ -18,12 +18,7 @@ def exemplar(
     boxes: asking.Boxes,
     output: Annotated[Path, Option(help="The file to write, for `--exemplar`.")],
     label: Annotated[str, Option(help="What to call the objects that it finds.")] = BOX_LABEL,
-    url: options.Url = None,
-    checkpoint: options.LocalCheckpoint = None,
-    runtime: options.Runtime = "auto",
-    size: options.Size = None,
-    precision: options.Precision = "auto",
-    device: options.Device = "auto",
+    model: options.Model = options.Model(),
 ) -> None:
     """Save a boxed object, to find its like in other images. Experimental."""
     examples = parse_boxes(boxes or ())
@@ -31,12 +26,11 @@ def exemplar(
         raise InvalidInput("an exemplar needs at least 1 positive box")
     label = Prompt(label).label
     outputs.check_output(output, [image])
-    data = Request.for_exemplar(image, examples).image
+    data = DetectRequest.for_exemplar(image, examples).image
     with (
-        options.segmenter(url, checkpoint, runtime, size, precision, device) as model,
+        model.open() as segmenter,
         images.naming(image),
     ):
-        saved = model.exemplar(data, examples, label)
-    with outputs.replacing(output) as partial:
-        saved.save(partial)
+        saved = segmenter.exemplar(data, examples, label)
+    saved.save(output)
     log.info("Wrote %s. It works only with the checkpoint %s.", output, saved.checkpoint)

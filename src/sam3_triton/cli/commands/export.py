@@ -6,7 +6,7 @@ from typer import Option
 from sam3_triton.cli import options
 from sam3_triton.deployment import DEFAULT_CHECKPOINT, ModelOptions
 from sam3_triton.errors import InvalidInput
-from sam3_triton.prompts import parse_phrases
+from sam3_triton.prompts import all_phrases
 
 Weights = Annotated[str, Option(help="facebook/sam3, a checkpoint folder, 'demo' or 'random'.")]
 WholeFlag = Annotated[
@@ -25,7 +25,7 @@ def export(
     precision: options.Precision = "auto",
     device: options.Device = "auto",
     stage: Annotated[
-        list[str] | None, Option(help="vision, text, geometry or decoder. Default: all four.")
+        list[str] | None, Option(help="vision, text, geometry or decoder. Default: all.")
     ] = None,
     whole: WholeFlag = False,
     prompt: options.Phrases = None,
@@ -33,7 +33,7 @@ def export(
     gate: Annotated[bool, Option(help="With --whole: check the graph's answers.")] = True,
     force: Force = False,
 ) -> None:
-    """Write the four stages as ONNX files, with the tokenizer and the reference's answers."""
+    """Write the stages as ONNX files, with the tokenizer and the reference's answers."""
     from sam3_triton.provision import delivery
 
     phrases = baked_phrases(whole, prompt, max_objects)
@@ -45,7 +45,7 @@ def export(
 
 
 def baked_phrases(whole: bool, prompt: list[str] | None, max_objects: int | None) -> list[str]:
-    phrases = list(dict.fromkeys(phrase for text in prompt or [] for phrase in parse_phrases(text)))
+    phrases = all_phrases(prompt)
     if whole and not phrases:
         raise InvalidInput('--whole needs the phrases to bake in, as in --prompt "person,bus"')
     if not whole and (prompt or max_objects is not None):

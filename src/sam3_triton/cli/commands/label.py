@@ -47,12 +47,7 @@ def label(
     ] = False,
     concurrency: labelling.Concurrency = CONCURRENCY,
     as_json: options.Json = False,
-    url: options.Url = None,
-    checkpoint: options.LocalCheckpoint = None,
-    runtime: options.Runtime = "auto",
-    size: options.Size = None,
-    precision: options.Precision = "auto",
-    device: options.Device = "auto",
+    model: options.Model = options.Model(),
 ) -> None:
     """Turn a folder of images into a training set.
 
@@ -67,7 +62,7 @@ def label(
     started = False
     try:
         with (
-            options.segmenter(url, checkpoint, runtime, size, precision, device) as model,
+            model.open(retries=0) as segmenter,
             labelling.progress() as update,
         ):
 
@@ -77,7 +72,7 @@ def label(
                 update(done, total)
 
             summary = label_folder(
-                model,
+                segmenter,
                 folder,
                 wanted,
                 output,

@@ -1,6 +1,6 @@
 import logging
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Option
 
@@ -8,7 +8,7 @@ from sam3_triton import draw, images, outputs
 from sam3_triton.cli import asking, options
 from sam3_triton.errors import InvalidInput
 from sam3_triton.limits import Limits
-from sam3_triton.request import Options, Request
+from sam3_triton.request import DetectRequest
 from sam3_triton.workflows import tiles
 
 log = logging.getLogger(__name__)
@@ -21,39 +21,30 @@ def segment(
     phrases: options.Phrases = None,
     boxes: asking.Boxes = None,
     exemplars: asking.Exemplars = None,
-    group_similar: Annotated[
-        bool, Option("--group-similar", help="Boxes without text find all like them, not just one.")
-    ] = False,
+    group_similar: asking.GroupSimilar = False,
     conf: options.Conf = 0.5,
     max_detections: asking.MaxDetections = None,
     one_label: asking.OneLabel = False,
     no_masks: asking.NoMasks = False,
-    semantic: Annotated[
-        bool, Option("--semantic", help="Add one mask of every matching pixel for each prompt.")
-    ] = False,
+    semantic: asking.Semantic = False,
     tile: asking.Tile = None,
     output: Annotated[Path | None, Option(help="Draw the result into this picture.")] = None,
     blur: asking.Blur = False,
     as_json: options.Json = False,
     max_bytes: Annotated[int, Option(help=f"Of the file. {_OWN_LIMITS}")] = Limits.max_bytes,
     max_pixels: Annotated[int, Option(help=f"Of the image. {_OWN_LIMITS}")] = Limits.max_pixels,
-    url: options.Url = None,
-    checkpoint: options.LocalCheckpoint = None,
-    runtime: options.Runtime = "auto",
-    size: options.Size = None,
-    precision: options.Precision = "auto",
-    device: options.Device = "auto",
+    model: options.Model = options.Model(),
 ) -> None:
     """Find and outline objects in one image."""
     prompts = asking.read_prompts(phrases, boxes, exemplars)
-    asked = Options(
-        conf=conf,
-        group_similar=group_similar,
-        masks=not no_masks,
-        semantic=semantic,
-        max_detections=max_detections,
-        one_label=one_label,
-    )
+    asked: dict[str, Any] = {
+        "conf": conf,
+        "group_similar": group_similar,
+        "masks": not no_masks,
+        "semantic": semantic,
+        "max_detections": max_detections,
+        "one_label": one_label,
+    }
     # Everything that can be checked is, before a model takes its time to load.
     if blur and output is None:
         raise InvalidInput("--blur needs --output, the picture to write")
@@ -61,20 +52,20 @@ def segment(
         outputs.check_output(output, [image, *(exemplars or ())], outputs.PICTURE_SUFFIXES)
     if tile is not None:
         tiles.check_tile(tile)
-    data = Request.of(image, prompts, **asked).image  # read once: it may be a pipe
+    data = DetectRequest.of(image, prompts, **asked).image  # read once: it may be a pipe
     limits = Limits(max_bytes, max_pixels)
 
     with images.naming(image):
-        if checkpoint is not None:
+        if model.checkpoint is not None:
             images.inspect(data, limits)
         if tile is not None:
             tiles.count_tiles(data, tile, limits)
         picture = None if output is None else images.load(data, limits)
-        with options.segmenter(url, checkpoint, runtime, size, precision, device, limits) as model:
+        with model.open(limits) as segmenter:
             if tile is None:
-                found = model.segment(data, prompts, **asked)
+                found = segmenter.segment(data, prompts, **asked)
             else:
-                found = tiles.segment_tiled(model, data, prompts, tile, limits=limits, **asked)
+                found = tiles.segment_tiled(segmenter, data, prompts, tile, limits=limits, **asked)
 
     for warning in found.warnings:
         log.warning("Warning: %s", warning)

@@ -7,7 +7,7 @@ from typer import Option
 
 from sam3_triton.cli import options as shared
 from sam3_triton.contract import MAX_IMAGES
-from sam3_triton.deployment import DEFAULT_CHECKPOINT, ModelOptions
+from sam3_triton.deployment import DEFAULT_CHECKPOINT
 from sam3_triton.errors import require_extra
 from sam3_triton.host import keys
 from sam3_triton.limits import Limits
@@ -18,26 +18,13 @@ _USUAL = ServeOptions()
 
 def serve(
     checkpoint: shared.Checkpoint = DEFAULT_CHECKPOINT,
-    runtime: shared.Runtime = "auto",
+    tuning: shared.Tuning = shared.Tuning(),
     split: Annotated[
-        bool, Option("--split", help="Serve the four stages as Triton models of their own.")
+        bool, Option("--split", help="Serve the stages as Triton models of their own.")
     ] = False,
-    size: shared.Size = None,
-    precision: shared.Precision = "auto",
-    device: shared.Device = "auto",
     max_batch: shared.MaxBatch = MAX_IMAGES,
-    gate: Annotated[
-        bool, Option(help="Compare a new half-precision build with the reference first.")
-    ] = True,
-    plugin: Annotated[
-        list[Path] | None,
-        Option(
-            help="A TensorRT plugin library; repeat for more.",
-            metavar="LIB.so",
-            exists=True,
-            dir_okay=False,
-        ),
-    ] = None,
+    gate: shared.Gate = True,
+    plugin: shared.Plugins = None,
     host: Annotated[str, Option(help="0.0.0.0 lets other machines in.")] = _USUAL.host,
     grpc_port: int = _USUAL.grpc_port,
     http_port: int = _USUAL.http_port,
@@ -76,8 +63,7 @@ def serve(
     ] = _USUAL.log_requests,
 ) -> None:
     """Serve the model over gRPC and HTTP. If SAM3_API_KEY is set, callers must send it."""
-    plugins = tuple(str(path.absolute()) for path in plugin or ())
-    model = ModelOptions(checkpoint, runtime, size, precision, device, max_batch, plugins, gate)
+    model = tuning.of(checkpoint, plugin, max_batch=max_batch, gate=gate)
     options = ServeOptions(
         host=host.strip("[]"),
         grpc_port=grpc_port,

@@ -15,7 +15,7 @@ from sam3_triton.contract import MAX_IMAGES
 from sam3_triton.deployment import DEFAULT_CHECKPOINT, ModelOptions
 from sam3_triton.errors import InvalidInput, SetupError, require_extra
 from sam3_triton.host.gpus import usable_gpus
-from sam3_triton.prompts import parse_phrases
+from sam3_triton.prompts import all_phrases
 
 _STATUS = {"passed": 0, "failed": 1, "unverified": 3}  # 2 is a mistake in the command
 
@@ -35,15 +35,9 @@ def verify(
     whole: Annotated[
         bool, Option("--whole", help="Check the folder's whole-model graph, not its stages.")
     ] = False,
-    runtime: options.Runtime = "auto",
-    size: options.Size = None,
-    precision: options.Precision = "auto",
-    device: options.Device = "auto",
+    tuning: options.Tuning = options.Tuning(),
     max_batch: options.MaxBatch = MAX_IMAGES,
-    plugin: Annotated[
-        list[Path] | None,
-        Option(help="A TensorRT plugin library; repeat for more.", exists=True, dir_okay=False),
-    ] = None,
+    plugin: options.Plugins = None,
     as_json: options.Json = False,
 ) -> None:
     """Compare a runtime, or a running server, with transformers in FP32.
@@ -54,28 +48,25 @@ def verify(
     from sam3_triton.verify import process, samples, verdicts
 
     paths = [str(path) for path in images or ()]
-    phrases = list(dict.fromkeys(phrase for text in prompt or () for phrase in parse_phrases(text)))
+    phrases = all_phrases(prompt)
     if paths or prompt:
         samples.own_samples(paths, phrases)  # a bad file is named before any long build
     if url is not None:
-        given = (checkpoint, runtime, size, precision, max_batch, plugin or None)
-        if whole or given != (None, "auto", None, "auto", MAX_IMAGES, None):
+        tuned = tuning != options.Tuning(device=tuning.device) or max_batch != MAX_IMAGES
+        if whole or checkpoint or plugin or tuned:
             raise InvalidInput(
                 "a server keeps the model that it was started with: with --url, give only "
                 "--reference, --device, images and --prompt"
             )
         if process.reference_python() == sys.executable:
             require_extra("build", "Verifying a server", "torch", "tokenizers", "ftfy", "scipy")
-        report = process.run(process.Job(None, url, reference, device, paths, phrases))
+        report = process.check(url, reference, paths, phrases, tuning.device)
     else:
         from sam3_triton.provision import whole_model
         from sam3_triton.provision.materials import materialise
 
-        name, plugins = (
-            checkpoint or DEFAULT_CHECKPOINT,
-            tuple(str(p.absolute()) for p in plugin or ()),
-        )
-        model = ModelOptions(name, runtime, size, precision, device, max_batch, plugins)
+        name = checkpoint or DEFAULT_CHECKPOINT
+        model = tuning.of(name, plugin, max_batch=max_batch)
         deployment = whole_model.find(model, only_if_alone=not whole)
         if whole and deployment is None:
             raise InvalidInput(f"{name} is not a folder with a whole-model graph")
@@ -84,9 +75,7 @@ def verify(
                 "a whole-model graph brings its own answers: give no images or --reference"
             )
         deployment = deployment or materialise(_as_served(model))
-        report = process.run(
-            process.Job(deployment.to_dict(), None, reference, device, paths, phrases)
-        )
+        report = process.check(deployment, reference, paths, phrases)
         # This is the gate's own test, so the gate need not repeat it. A failure against weights
         # that the user named may only mean that they were the wrong ones.
         if not paths and (reference is None or report.verdict == "passed"):

@@ -6,15 +6,14 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Exit, Option
 
 from sam3_triton.cli import asking, options
-from sam3_triton.draw.lettering import printable
 from sam3_triton.errors import InvalidInput, require_extra
 from sam3_triton.outputs import check_output
-from sam3_triton.request import Options, Request
+from sam3_triton.request import DetectRequest
 
 if TYPE_CHECKING:
     from sam3_triton.workflows.video import Summary
@@ -48,12 +47,7 @@ def video(
     no_masks: asking.NoMasks = False,
     tile: asking.Tile = None,
     concurrency: Annotated[int, Option(help="Frames of a file to ask about at once.")] = 4,
-    url: options.Url = None,
-    checkpoint: options.LocalCheckpoint = None,
-    runtime: options.Runtime = "auto",
-    size: options.Size = None,
-    precision: options.Precision = "auto",
-    device: options.Device = "auto",
+    model: options.Model = options.Model(),
 ) -> None:
     """Find and follow objects in a video file, a camera or a stream.
 
@@ -64,10 +58,13 @@ def video(
     from sam3_triton.workflows.video import run as workflow
 
     prompts = asking.read_prompts(phrases, None, exemplars)
-    asked = Options(
-        conf=conf, masks=not no_masks, max_detections=max_detections, one_label=one_label
-    )
-    Request(b"", prompts, **asked)
+    asked: dict[str, Any] = {
+        "conf": conf,
+        "masks": not no_masks,
+        "max_detections": max_detections,
+        "one_label": one_label,
+    }
+    DetectRequest(b"", prompts, **asked)
     sampling = workflow.Sampling(stride, seconds, tile, concurrency, fps)
     if blur and output is None:
         raise InvalidInput("--blur needs --output, the video to write")
@@ -81,12 +78,12 @@ def video(
     opening.check(source, fps)
 
     with (
-        options.segmenter(url, checkpoint, runtime, size, precision, device) as model,
+        model.open() as segmenter,
         _stop_on_signal() as stop,
         _reporting([path for path in (output, jsonl) if path], seconds, as_json, blur) as progress,
     ):
         summary = workflow.annotate(
-            model,
+            segmenter,
             source,
             prompts,
             sampling,
@@ -164,7 +161,7 @@ def _report(summary: "Summary", took: float) -> None:
         f"{summary.frames} frames ({summary.seconds:.2f} s): {summary.analysed} analysed, "
         f"{summary.analysed / took:.1f} a second{dropped}."
     )
-    counts = (f"{printable(label)} {count}" for label, count in summary.objects.items())
+    counts = (f"{label} {count}" for label, count in summary.objects.items())
     log.info("Objects followed: %s.", ", ".join(counts) or "none")
 
 

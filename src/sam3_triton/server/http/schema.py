@@ -2,16 +2,28 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, Field, ValidationError
+from pydantic import BaseModel, Field, ValidationError, create_model
 
 from sam3_triton.errors import InvalidInput
+from sam3_triton.request import DetectRequest, options_of
 from sam3_triton.server.http import form
 
 _REPEATABLE = ("prompt", "boxes", "exemplar")
 MAX_TEXT_BYTES = 250_000  # of all fields but the image and exemplars, together
 
 
-class SegmentForm(BaseModel):
+# A form has no None, so 0 stands for it.
+OPTIONS: dict[str, Any] = {
+    name: (
+        x.kind,
+        Field(x.default or x.kind(), description=x.help + " 0 for no limit." * (x.kind is int)),
+    )
+    for name, x in options_of(DetectRequest).items()
+    if x.help
+}
+
+
+class SegmentForm(create_model("Options", **OPTIONS)):  # type: ignore[misc]
     prompt: list[str] = Field(
         [],
         description=r"Phrases, with commas between them. Write `\,` for a comma in one.",
@@ -25,13 +37,6 @@ class SegmentForm(BaseModel):
     exemplar: list[str] = Field(
         [], description="The content of a file saved by `sam3 exemplar`.", examples=[[]]
     )
-    conf: float = Field(0.5, description="Keep objects that score above this, from 0 to 1.")
-    group_similar: bool = Field(False, description="Boxes without text mean all like this.")
-    masks: bool = Field(True, description="Return each object's mask.")
-    semantic: bool = Field(False, description="Add one mask of every matching pixel per prompt.")
-    max_detections: int = Field(0, description="Keep only the best so many objects. 0 keeps all.")
-    one_label: bool = Field(False, description="Keep only the best label of each object.")
-    use_cache: bool = Field(True, description="Reuse and keep image and text features.")
     tile: int = Field(0, description="Also look at tiles of this many pixels a side. 0 for none.")
     polygons: bool = Field(False, description="Add each mask's outline as `polygons`.")
     format: Literal["json", "png", "jpeg"] = Field(
@@ -39,6 +44,10 @@ class SegmentForm(BaseModel):
     )
     blur: bool = Field(False, description="In the picture, blur the objects, and draw nothing.")
     timeout: float = Field(120, ge=0.001, le=3600, description="Give up after this many seconds.")
+
+    def options(self) -> dict[str, Any]:
+        given = self.model_dump(include=set(OPTIONS)) | {"masks": self.masks or self.polygons}
+        return {name: (x or None) if OPTIONS[name][0] is int else x for name, x in given.items()}
 
     @classmethod
     def read(cls, fields: list[form.Field]) -> Self:

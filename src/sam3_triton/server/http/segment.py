@@ -4,8 +4,9 @@ import io
 import json
 from asyncio import to_thread, wrap_future
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from itertools import accumulate
-from typing import Any, cast
+from typing import Any
 from urllib.parse import parse_qsl
 
 import fastapi
@@ -14,19 +15,18 @@ from PIL import Image
 
 from sam3_triton import draw, images
 from sam3_triton.detections import Detections
-from sam3_triton.errors import InvalidInput
+from sam3_triton.errors import InvalidImage, InvalidInput
 from sam3_triton.exemplars import Exemplar
 from sam3_triton.limits import Limits
-from sam3_triton.prompts import Prompt, as_prompts, parse_boxes, parse_prompts
-from sam3_triton.request import Options, Request
+from sam3_triton.prompts import Prompt, parse_boxes, parse_prompts
+from sam3_triton.request import DetectRequest
 from sam3_triton.server.http import form
 from sam3_triton.server.http.backend import Backend
 from sam3_triton.server.http.intake import Admission, while_wanted
 from sam3_triton.server.http.schema import Answer, SegmentForm
 from sam3_triton.server.http.statuses import documented
-from sam3_triton.server.http.tiling import TiledCall
 from sam3_triton.server.http.upstream import Upstream
-from sam3_triton.workflows.tiles import count_tiles
+from sam3_triton.workflows.tiles import count_tiles, segment_tiled_async
 
 _EXAMPLE = "curl -F image=@photo.jpg -F prompt=person"
 _BODY_TYPES = ("multipart/form-data", "image/", "application/octet-stream")
@@ -57,16 +57,12 @@ def routes(backend: Backend, upstream: Upstream, admission: Admission) -> APIRou
     # malloc gives back only blocks above 32 MB, so each thread would keep its largest picture.
     Image.core.set_block_size(64 << 20)
 
-    async def find(question: Request, asked: SegmentForm, request_id: str) -> Detections:
+    async def find(question: DetectRequest, asked: SegmentForm, request_id: str) -> Detections:
+        run = partial(upstream.run, request_id=request_id)
         if not asked.tile:
-            return await upstream.segment(question, request_id)
-        call = TiledCall(upstream, request_id)
-        try:
-            return await wrap_future(
-                tilers.submit(call.run, question, asked.tile, limits, _options(asked))
-            )
-        finally:
-            call.cancel()
+            return await run(question)
+        what = question.image, question.prompts, asked.tile
+        return await segment_tiled_async(run, tilers, *what, limits=limits, **asked.options())
 
     async def answer(image: bytes, asked: SegmentForm, request_id: str) -> Response:
         question = await to_thread(_question, image, asked, limits)
@@ -126,14 +122,14 @@ def _read(body: bytes, content_type: str, query: bytes) -> tuple[form.Field, Seg
     return files[0], SegmentForm.read([field for field in fields if field.name != "image"])
 
 
-def _question(image: bytes, asked: SegmentForm, limits: Limits) -> Request:
+def _question(image: bytes, asked: SegmentForm, limits: Limits) -> DetectRequest:
     """Refuses what it can here, so that a bad request need not wait in the queue to be told."""
     if asked.blur and asked.format == "json":
         raise InvalidInput("blur needs a picture to blur: add format=png or format=jpeg")
-    question = Request(image, _prompts(asked, limits), **_options(asked))
+    question = DetectRequest(image, _prompts(asked, limits), **asked.options())
     limits.check_prompts(question.prompts)
     if image.isascii() and image.strip() and b"\0" not in image:
-        raise InvalidInput(
+        raise InvalidImage(
             "the image is text, not a picture; the server opens no path and fetches no URL, "
             f"so send the file itself: {_EXAMPLE}"
         )
@@ -146,16 +142,7 @@ def _question(image: bytes, asked: SegmentForm, limits: Limits) -> Request:
 def _prompts(asked: SegmentForm, limits: Limits) -> tuple[Prompt, ...]:
     # Counted first: each phrase gets every box, so the two multiply.
     limits.check_box_count(1, len(parse_boxes(asked.boxes)))
-    saved = [Exemplar.from_json(text) for text in asked.exemplar]
-    written = asked.prompt or asked.boxes or not saved
-    return as_prompts([*(parse_prompts(asked.prompt, asked.boxes) if written else ()), *saved])
-
-
-def _options(asked: SegmentForm) -> Options:
-    options = cast(Options, asked.model_dump(include=set(Options.__annotations__)))
-    options["masks"] = asked.masks or asked.polygons
-    options["max_detections"] = asked.max_detections or None
-    return options
+    return parse_prompts(asked.prompt, asked.boxes, map(Exemplar.from_json, asked.exemplar))
 
 
 def _as_header(warnings: list[str]) -> str:
@@ -166,7 +153,9 @@ def _as_header(warnings: list[str]) -> str:
     return json.dumps(warnings[:fitting] + rest)
 
 
-def _picture(question: Request, found: Detections, asked: SegmentForm, limits: Limits) -> bytes:
+def _picture(
+    question: DetectRequest, found: Detections, asked: SegmentForm, limits: Limits
+) -> bytes:
     if asked.format == "jpeg" and max(found.width, found.height) > _LONGEST_JPEG_SIDE:
         raise InvalidInput(f"a JPEG's side is at most {_LONGEST_JPEG_SIDE:,} pixels; ask for png")
     picture = images.decode(question.image, limits)

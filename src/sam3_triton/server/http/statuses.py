@@ -1,4 +1,4 @@
-"""Every failure as a status and `{"error": "..."}`, which is also Triton's form."""
+"""Every failure as a status and `{"error": "...", "code": "..."}`. Triton's have no `code`."""
 
 import json
 from collections.abc import Mapping
@@ -13,6 +13,7 @@ from sam3_triton.errors import DeadlineExceeded, InvalidInput, Sam3Error, Server
 
 CALLER_LEFT = 499  # nginx's convention; only logs and metrics ever see it
 _LONGEST_MESSAGE = 1000
+_STATUSES = {InvalidInput: 400, ServerUnavailable: 503, DeadlineExceeded: 504}
 _MEANINGS = {
     400: "The image, a prompt or an option is wrong, or past a limit",
     401: "The API key is missing or wrong",
@@ -28,6 +29,7 @@ _MEANINGS = {
 
 class Failure(BaseModel):
     error: str = Field(description="The cause, in one sentence.")
+    code: str | None = Field(None, description="Its kind, such as `invalid_image`.")
 
 
 def documented(*statuses: int) -> dict[int | str, dict[str, Any]]:
@@ -36,9 +38,11 @@ def documented(*statuses: int) -> dict[int | str, dict[str, Any]]:
     return {status: {"content": content, "description": _MEANINGS[status]} for status in statuses}
 
 
-def failure(status: int, message: str, headers: Mapping[str, str] | None = None) -> Response:
+def failure(
+    status: int, message: str, headers: Mapping[str, str] | None = None, code: str = ""
+) -> Response:
     headers = {**(headers or {}), **({"Retry-After": "1"} if status == 503 else {})}
-    body = json.dumps({"error": message[:_LONGEST_MESSAGE]})
+    body = json.dumps({"error": message[:_LONGEST_MESSAGE]} | ({"code": code} if code else {}))
     return Response(body, status, headers, "application/json")
 
 
@@ -49,12 +53,7 @@ def response_to(error: Exception) -> Response | None:
             return failure(error.status_code, error.detail, error.headers)
         case ClientDisconnect():
             return failure(CALLER_LEFT, "the caller closed the connection")
-        case InvalidInput():
-            return failure(400, str(error))
-        case ServerUnavailable():
-            return failure(503, str(error))
-        case DeadlineExceeded():
-            return failure(504, str(error))
         case Sam3Error():
-            return failure(500, str(error))
+            status = next((n for kind, n in _STATUSES.items() if isinstance(error, kind)), 500)
+            return failure(status, str(error), code=error.code)
     return None

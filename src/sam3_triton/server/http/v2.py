@@ -6,13 +6,13 @@ from concurrent.futures import ThreadPoolExecutor
 
 from fastapi import APIRouter, HTTPException, Request, Response
 
+from sam3_triton.client.http import Reply
 from sam3_triton.contract import PIPELINE, STAGES
 from sam3_triton.errors import ServerUnavailable
 from sam3_triton.protocol.kserve import JSON_LENGTH
 from sam3_triton.server.http import infer_body
 from sam3_triton.server.http.backend import Backend
 from sam3_triton.server.http.intake import NOT_READY, Admission, while_wanted
-from sam3_triton.server.http.loopback import Reply
 from sam3_triton.server.http.statuses import documented
 from sam3_triton.server.http.upstream import Upstream
 

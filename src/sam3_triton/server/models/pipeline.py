@@ -12,13 +12,12 @@ from sam3_triton.errors import DeadlineExceeded, ServerUnavailable
 from sam3_triton.pipeline import Pipeline
 from sam3_triton.protocol import compact, plain
 from sam3_triton.runners import Runner, bls, open_runner
-from sam3_triton.runners.base import only_queues
 from sam3_triton.runners.published import adapt
 from sam3_triton.server.models import instance
 from sam3_triton.server.models.admission import Admission
 from sam3_triton.server.models.heap import Heap
 from sam3_triton.server.models.metrics import Metrics
-from sam3_triton.server.models.replies import Job, Replies
+from sam3_triton.server.models.replies import Arrival, Replies
 from sam3_triton.server.models.workers import Workers
 from sam3_triton.server.shared.backlog import waiting_requests
 from sam3_triton.server.shared.settings import Supervision
@@ -52,13 +51,13 @@ class TritonPythonModel:
         """Answers leave through the requests' senders, mostly after this has returned."""
         began = time.monotonic()
         self._replies.expect(len(requests))
-        jobs = [job for request in requests if (job := self._read(request))]
-        alone = self._admission.is_alone(began, [job.size for job in jobs])
-        if alone and jobs and self._pipeline.is_quick(jobs[0].request):
-            self._run(jobs, queued=False)  # waking a worker would cost it half a millisecond
+        arrivals = [arrival for request in requests if (arrival := self._read(request))]
+        alone = self._admission.is_alone(began, [arrival.size for arrival in arrivals])
+        if alone and arrivals and self._pipeline.is_quick(arrivals[0].request):
+            self._run(arrivals, queued=False)  # waking a worker would cost it half a millisecond
             return self._admission.ran_alone()
-        if jobs := self._admission.admit(jobs, self._replies.send):
-            self._workers.start(self._run, jobs, self._admission.may_have_queued(began))
+        if arrivals := self._admission.admit(arrivals, self._replies.send):
+            self._workers.start(self._run, arrivals, self._admission.may_have_queued(began))
         self._admission.hold(began)
 
     def finalize(self) -> None:
@@ -68,16 +67,19 @@ class TritonPythonModel:
         deployment, stages = self._settings.deployment, self._settings.stages
         if not stages:
             return open_runner(deployment)
-        queries = deployment.spec.queries
         runner = bls.BlsRunner(
-            stages, queries, self._device, self._metrics.received, lambda: self._replies.calling()
+            stages,
+            deployment.spec,
+            self._device,
+            self._metrics.received,
+            lambda: self._replies.calling(),
         )
         # A Python stage adapts published files itself.
         return adapt(runner, deployment) if deployment.runtime == "tensorrt" else runner
 
     def _warm_up(self) -> None:
         self._workers.run_on_each(self._pipeline.warm_up)  # CUDA libraries keep state by thread
-        if only_queues(self._pipeline.runner):
+        if self._pipeline.runner.only_queues:
             self._pipeline.warm_up()
         self._metrics.cache_counts(self._pipeline.cache_counts(), record=False)
         gc.collect()
@@ -85,21 +87,23 @@ class TritonPythonModel:
         gc.freeze()  # a full collection over torch's objects would stall a request for 100 ms
         self._warm = True
 
-    def _read(self, request: Any) -> Job | None:
-        job = Job.of(request)
+    def _read(self, request: Any) -> Arrival | None:
+        arrival = Arrival.of(request)
         try:
             if self._replies.closed:
                 raise ServerUnavailable("the server is shutting down")
             if not self._warm:
                 self._warm_up()
             tensors = {tensor.name(): self._array(tensor) for tensor in request.inputs()}
-            job.size = sum(tensor.nbytes for tensor in tensors.values() if not is_tensor(tensor))
-            job.form = compact if compact.INPUT.name in tensors else plain
-            job.request = job.form.decode_request(tensors, self._settings.limits)
+            arrival.size = sum(
+                tensor.nbytes for tensor in tensors.values() if not is_tensor(tensor)
+            )
+            arrival.form = compact if compact.INPUT.name in tensors else plain
+            arrival.request = arrival.form.decode_request(tensors, self._settings.limits)
         except Exception as error:
-            self._replies.send(job, error)
+            self._replies.send(arrival, error)
             return None
-        return job
+        return arrival
 
     def _array(self, tensor: Any) -> Any:
         if tensor.is_cpu():
@@ -111,20 +115,20 @@ class TritonPythonModel:
         bls.settle(self._device)
         return own
 
-    def _run(self, jobs: list[Job], queued: bool) -> None:
+    def _run(self, arrivals: list[Arrival], queued: bool) -> None:
         waiting = []
-        for job in jobs:
-            if self._replies.is_wanted(job, queued):
-                waiting.append(job)
+        for arrival in arrivals:
+            if self._replies.is_wanted(arrival, queued):
+                waiting.append(arrival)
             else:
-                self._replies.send(job, DeadlineExceeded("its caller had stopped waiting"))
+                self._replies.send(arrival, DeadlineExceeded("its caller had stopped waiting"))
         if not waiting:
             return
         try:
-            for result in self._pipeline.answer_batch([job.request for job in waiting]):
+            for result in self._pipeline.run_batch([arrival.request for arrival in waiting]):
                 self._replies.send(waiting.pop(0), result)
         except Exception as error:
-            for job in waiting:
-                self._replies.send(job, error)
+            for arrival in waiting:
+                self._replies.send(arrival, error)
         self._metrics.cache_counts(self._pipeline.cache_counts())
         self._heap.used()

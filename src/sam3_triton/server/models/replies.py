@@ -11,14 +11,18 @@ from typing import Any
 
 import triton_python_backend_utils as pb_utils
 
-from sam3_triton.detections import Answer
+from sam3_triton.detections import Detections
 from sam3_triton.errors import (
     DeadlineExceeded,
     InvalidInput,
+    OutOfMemory,
     Overloaded,
     Sam3Error,
+    ServerError,
     ServerUnavailable,
+    to_wire,
 )
+from sam3_triton.host.failures import failure
 from sam3_triton.protocol import plain
 from sam3_triton.server.models.metrics import Metrics
 from sam3_triton.server.shared import tickets
@@ -35,7 +39,7 @@ _REFUSALS = (
 
 
 @dataclass(eq=False)
-class Job:
+class Arrival:
     sender: Any
     id: str
     ticket: str | None
@@ -45,7 +49,7 @@ class Job:
     started: float = field(default_factory=time.perf_counter)
 
     @classmethod
-    def of(cls, triton_request: Any) -> "Job":
+    def of(cls, triton_request: Any) -> "Arrival":
         given, ticket = "", None
         with suppress(UnicodeDecodeError):
             ticket = tickets.find(triton_request.parameters())
@@ -67,69 +71,64 @@ class Replies:
     def calling(self) -> AbstractContextManager[None]:
         return self._pulse.calling() if self._pulse else nullcontext()
 
-    def is_wanted(self, job: Job, queued: bool) -> bool:
-        if job.ticket and self._tickets:
-            return (self._tickets / job.ticket).exists()
-        return not (queued and job.sender.is_cancelled())  # asking Triton takes 0.2 ms
+    def is_wanted(self, arrival: Arrival, queued: bool) -> bool:
+        if arrival.ticket and self._tickets:
+            return (self._tickets / arrival.ticket).exists()
+        return not (queued and arrival.sender.is_cancelled())  # asking Triton takes 0.2 ms
 
     def expect(self, count: int) -> None:
         if self._pulse:
             self._pulse.received(count)
 
-    def send(self, job: Job, result: Answer | Exception) -> None:
+    def send(self, arrival: Arrival, result: Detections | Exception) -> None:
         """Never raises: the rest of the batch is waiting."""
         outcome, timings = "failed", {}
         try:
-            if isinstance(result, Answer):
-                tensors = job.form.encode_answer(result).items()
+            if isinstance(result, Detections):
+                tensors = arrival.form.encode_answer(result).items()
                 response = pb_utils.InferenceResponse([pb_utils.Tensor(*pair) for pair in tensors])
-                kind, detail, timings = "ok", f"{len(result.found)} objects", result.found.timings
+                kind, detail, timings = "ok", f"{len(result)} objects", result.timings
             else:
-                kind, code, detail = _explain(result, job.id)
-                response = _error_response(detail, code)
-            job.sender.send(response, flags=pb_utils.TRITONSERVER_RESPONSE_COMPLETE_FINAL)
+                kind, response, detail = _explain(result, arrival.id)
+            arrival.sender.send(response, flags=pb_utils.TRITONSERVER_RESPONSE_COMPLETE_FINAL)
             outcome = kind
         except Exception as error:
             result, detail = error, "the answer could not be sent"
-            _send_failure(job, error)
+            _send_failure(arrival, error)
         if self._pulse:
             self._pulse.answered({"ok": True, "failed": False}.get(outcome))
-        if job.id != PROBE_ID:
+        if arrival.id != PROBE_ID:
             self._metrics.answered(outcome, timings)
-        if outcome != "ok" or (self._log_successes and job.id != PROBE_ID):
+        if outcome != "ok" or (self._log_successes and arrival.id != PROBE_ID):
             trace = result if isinstance(result, Exception) and outcome == "failed" else None
-            elapsed = (time.perf_counter() - job.started) * 1000
+            elapsed = (time.perf_counter() - arrival.started) * 1000
             level = logging.ERROR if trace else logging.INFO
             line = "request %s %s in %.1f ms: %s"
-            log.log(level, line, job.id, outcome, elapsed, detail, exc_info=trace)
+            log.log(level, line, arrival.id, outcome, elapsed, detail, exc_info=trace)
 
 
-def _explain(error: Exception, request_id: str) -> tuple[str, str, str]:
-    """The outcome, Triton's code for it, and what the caller is told."""
-    for kind, outcome, code in _REFUSALS:
-        if isinstance(error, kind):
-            return outcome, code, str(error).encode(errors="replace").decode().replace("\n", " ")
-    if isinstance(error, MemoryError) or "out of memory" in str(error).lower():
-        cause = "the server ran out of memory; try a smaller image or fewer prompts"
-    elif isinstance(error, Sam3Error):
-        cause = str(error)
-    else:
-        cause = f"an internal error ({type(error).__name__})"
-    return "failed", "INTERNAL", f"{cause}. The server's log has more on request {request_id}"
-
-
-def _error_response(message: str, code: str) -> Any:
-    error = pb_utils.TritonError(message, getattr(pb_utils.TritonError, code))
-    return pb_utils.InferenceResponse(error=error)
-
-
-def _send_failure(job: Job, error: Exception) -> None:
-    """For an answer that did not fit in /dev/shm, say: a short message may."""
-    _, code, message = _explain(error, job.id)
-    try:
-        job.sender.send(
-            _error_response(message, code),
-            flags=pb_utils.TRITONSERVER_RESPONSE_COMPLETE_FINAL,
+def _explain(error: Exception, request_id: str) -> tuple[str, Any, str]:
+    """The outcome, the response, and what that tells the caller."""
+    outcome, status = next(
+        (x[1:] for x in _REFUSALS if isinstance(error, x[0])), ("failed", "INTERNAL")
+    )
+    if outcome == "failed" or not isinstance(error, Sam3Error):
+        cause = (
+            str(error)
+            if isinstance(error, Sam3Error)
+            else f"an internal error ({type(error).__name__})"
         )
+        if isinstance(failure(repr(error)), OutOfMemory):
+            cause = "the server ran out of memory; try a smaller image or fewer prompts"
+        error = ServerError(f"{cause}. The server's log has more on request {request_id}")
+    told = pb_utils.TritonError(text := to_wire(error), getattr(pb_utils.TritonError, status))
+    return outcome, pb_utils.InferenceResponse(error=told), text
+
+
+def _send_failure(arrival: Arrival, error: Exception) -> None:
+    """For an answer that did not fit in /dev/shm, say: a short message may."""
+    try:
+        response = _explain(error, arrival.id)[1]
+        arrival.sender.send(response, flags=pb_utils.TRITONSERVER_RESPONSE_COMPLETE_FINAL)
     except Exception:
-        log.error("request %s got no answer", job.id)
+        log.error("request %s got no answer", arrival.id)

@@ -1,4 +1,4 @@
-"""One of the four stages as a Triton model of its own, in PyTorch or ONNX Runtime."""
+"""One stage as a Triton model of its own, in PyTorch or ONNX Runtime."""
 
 import logging
 from collections.abc import Mapping, Sequence
@@ -8,10 +8,10 @@ import torch
 import triton_python_backend_utils as pb_utils
 from torch import Tensor
 
-from sam3_triton.artifacts.signature import typed
 from sam3_triton.contract import axis_ranges, stage_specs
 from sam3_triton.errors import InvalidInput
 from sam3_triton.runners import bls, open_runner
+from sam3_triton.runners.buffers import typed
 from sam3_triton.server.models import instance
 from sam3_triton.server.models.metrics import Metrics
 
@@ -24,7 +24,6 @@ class TritonPythonModel:
         deployment, self._stage = settings.deployment, arguments["model_name"]
         self._spec = stage_specs(deployment.spec)[self._stage]
         self._ranges = axis_ranges(deployment.spec, deployment.max_batch)
-        self._queries = deployment.spec.queries
         self._types = settings.stages[self._stage].outputs
         self._runner = open_runner(deployment, [self._stage])
         self._metrics = Metrics()
@@ -68,7 +67,7 @@ class TritonPythonModel:
             parts = [dict(zip(names, piece, strict=True)) for piece in pieces]
         return [
             pb_utils.InferenceResponse(
-                bls.to_triton(typed({name: part[name] for name in own}, self._types), self._device)
+                bls.to_triton(typed(part, {name: self._types[name] for name in own}), self._device)
             )
             for part, own in zip(parts, wanted, strict=True)
         ]
@@ -80,7 +79,7 @@ class TritonPythonModel:
             shape = inputs[spec.name].shape if spec.name in inputs else ()
             for axis, size in zip(spec.dims, shape, strict=False):
                 if isinstance(axis, str):
-                    least, _, most = self._ranges[axis]
+                    least, most = self._ranges[axis].min, self._ranges[axis].max
                     if not least <= size <= most:
                         raise InvalidInput(
                             f"{spec.name} has {size} {axis}; it must have from {least} to {most}"
@@ -89,7 +88,7 @@ class TritonPythonModel:
                         raise InvalidInput(
                             f"{spec.name} has {size} {axis}, and another input has {sizes[axis]}"
                         )
-        if "mask_ranks" in inputs:
-            ranks = inputs["mask_ranks"].tolist()
-            if not 0 <= min(ranks) <= max(ranks) < self._queries:
-                raise InvalidInput(f"mask_ranks must be from 0 to {self._queries - 1}")
+            if spec.picks and shape:
+                indexes, count = inputs[spec.name].tolist(), self._ranges[str(spec.dims[0])].max
+                if not 0 <= min(indexes) <= max(indexes) < count:
+                    raise InvalidInput(f"{spec.name} must be from 0 to {count - 1}")

@@ -5,7 +5,7 @@ import os
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 
-from sam3_triton.artifacts.signature import Signature
+from sam3_triton.artifacts.configs import Signature
 from sam3_triton.deployment import Deployment
 from sam3_triton.errors import SetupError
 from sam3_triton.limits import Limits

@@ -9,13 +9,13 @@ from pathlib import Path
 import psutil
 from PIL import Image
 
-from sam3_triton.client.address import Address
 from sam3_triton.client.http import HttpTransport
+from sam3_triton.client.transport import Address
 from sam3_triton.contract import PIPELINE
 from sam3_triton.errors import InvalidInput, Overloaded, Sam3Error
 from sam3_triton.host.ports import LOOPBACK
-from sam3_triton.protocol import plain
-from sam3_triton.request import Request
+from sam3_triton.protocol import compact
+from sam3_triton.request import DetectRequest
 from sam3_triton.server.shared.pulse import Pulse, read_pulses
 from sam3_triton.server.shared.settings import PROBE_ID
 from sam3_triton.server.supervisor.process import TritonProcess
@@ -43,8 +43,8 @@ class Probe:
         started = time.monotonic()
         picture = io.BytesIO()
         Image.new("RGB", (16, 16), "grey").save(picture, "JPEG")
-        request = Request.of(picture.getvalue(), "object", use_cache=False)
-        call = self._transport.infer(PIPELINE, plain.encode_request(request), request_id=PROBE_ID)
+        request = DetectRequest.of(picture.getvalue(), "object", use_cache=False)
+        call = self._transport.ask(compact.encode_request(request), PROBE_ID)
         try:
             self._transport.run(call, 1e6)
         except Exception as error:

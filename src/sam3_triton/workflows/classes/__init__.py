@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
 
-from sam3_triton.errors import InvalidInput
+from sam3_triton.errors import InvalidInput, InvalidPrompt
 from sam3_triton.prompts import Prompt, Prompts, as_prompts
 from sam3_triton.workflows.classes.forms import read_phrases
 
@@ -63,12 +63,10 @@ class Classes:
         prompts = (entry.prompt for entry in self.entries)
         return [replace(p, conf=conf) if p.conf is None else p for p in prompts]
 
-    def locate(self, error: InvalidInput) -> InvalidInput:
-        """Add the file and line to the model's complaint about "prompt 3"."""
-        match = re.match(r"prompt (\d+) ", str(error))
-        if match and (origin := self.entries[int(match[1]) - 1].origin):
-            return InvalidInput(f"{origin}: {error}")
-        return error
+    def locate(self, error: InvalidPrompt) -> InvalidPrompt:
+        """Add the file and line to the model's complaint."""
+        origin = self.entries[error.number - 1].origin
+        return InvalidPrompt(f"{origin}: {error}", error.number) if origin else error
 
 
 ClassesLike = Classes | os.PathLike[str] | Mapping[str, Prompts] | Prompts

@@ -15,9 +15,15 @@ from typing import Any, TypeVar
 import numpy as np
 
 from sam3_triton.detections import Detections
-from sam3_triton.errors import InvalidInput, ServerError, ServerUnavailable
+from sam3_triton.errors import (
+    InvalidImage,
+    InvalidInput,
+    InvalidPrompt,
+    ServerError,
+    ServerUnavailable,
+)
 from sam3_triton.limits import Limits
-from sam3_triton.request import ModelInfo, Options, Request, Segmenter
+from sam3_triton.request import DetectRequest, ModelInfo, Segmenter
 from sam3_triton.workflows.classes import Classes
 from sam3_triton.workflows.tiles import check_tile, segment_tiled
 
@@ -48,7 +54,7 @@ class Settings:
     tile: int | None = None
 
     def __post_init__(self) -> None:
-        Request(b"", (), self.conf, max_detections=self.max_detections)  # checks both
+        DetectRequest(b"", (), conf=self.conf, max_detections=self.max_detections)  # checks both
         check_whole("min_area", self.min_area, 0)
         if self.tile is not None:
             check_tile(self.tile)
@@ -119,9 +125,9 @@ class Labeller:
         """The objects in a file's bytes, with classes in the place of prompts."""
         try:
             found = self._ask_patiently(data)
-        except InvalidInput as error:
-            if str(error).startswith(("the image ", "tiles of ")):
-                raise Unusable(str(error)) from None
+        except InvalidImage as error:
+            raise Unusable(str(error)) from None
+        except InvalidPrompt as error:
             raise self.settings.classes.locate(error) from None
         except ServerError as error:
             self._failures += 1
@@ -151,7 +157,7 @@ class Labeller:
     def _ask(self, data: bytes) -> Detections:
         settings = self.settings
         drops_some_here = settings.min_area or len(self._names) < len(self._prompts)
-        options: Options = {
+        options: dict[str, Any] = {
             "one_label": settings.one_label,
             "max_detections": None if drops_some_here else settings.max_detections,
         }

@@ -1,26 +1,27 @@
 """A large or crowded image as overlapping tiles, with one pass over the whole of it."""
 
+import asyncio
 import math
 import time
 from collections import Counter
-from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Coroutine, Sequence
+from concurrent.futures import Executor, ThreadPoolExecutor
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from numbers import Integral
-from typing import Unpack
+from typing import Any
 
 import numpy as np
 from PIL import Image
 
 from sam3_triton import images, selection, tracebacks
 from sam3_triton.detections import Detections
-from sam3_triton.errors import InvalidInput
+from sam3_triton.errors import InvalidImage, InvalidInput
 from sam3_triton.images.samples import Pixels
 from sam3_triton.limits import Limits
 from sam3_triton.masks.spans import Rect, Spans
 from sam3_triton.prompts import Prompt, Prompts, as_prompts
-from sam3_triton.request import Options, Request, Segmenter
+from sam3_triton.request import Answering, DetectRequest, Request
 from sam3_triton.workflows.tiles.pieces import Piece, View, merge
 
 OVERLAP = 0.25  # of a tile's side, at least
@@ -32,21 +33,24 @@ _IN_FLIGHT = 8
 
 @tracebacks.dropped
 def segment_tiled(
-    segmenter: Segmenter,
+    segmenter: Answering,
     image: images.ImageLike,
     prompts: Prompts,
     tile: int,
     *,
     limits: Limits = Limits(),
-    **options: Unpack[Options],
+    **options: Any,
 ) -> Detections:
     """`segmenter.segment`, on tiles of `tile` x `tile` pixels. Each object comes back once.
 
     The image is decoded here, within `limits`, so it may be larger than the server accepts.
+
+    >>> set(segment_tiled(client, demo.SAMPLE, "ring", 400).labels)
+    {'ring'}
     """
     started = time.perf_counter()
     check_tile(tile)
-    request = Request(b"", as_prompts(prompts), **options)
+    request = DetectRequest(b"", as_prompts(prompts), **options)
     data = images.read(image)  # once: it may be a pipe
     with images.naming(image):
         if count_tiles(data, tile, limits) == 1:
@@ -56,12 +60,12 @@ def segment_tiled(
     rects = tile_rects(*picture.size, tile)
 
     groups = selection.separate(request.prompts, request.group_similar)
-    asked = [_inside(part, picture) for group in groups for part in group]
+    asked = [part.clipped(*picture.size) for group in groups for part in group]
     # "This object" has one answer, and the whole image gives it.
     tiled = [n for n, p in enumerate(asked) if p.text or p.exemplar or request.group_similar]
     portable = [_portable(segmenter, picture, asked[n], tile) for n in tiled]
     shrink = math.ceil(max(picture.size) / _WHOLE_SIDE)
-    each: Options = {**options, "masks": True, "max_detections": None, "one_label": False}
+    each: dict[str, Any] = {**options, "masks": True, "max_detections": None, "one_label": False}
 
     def look(view: View) -> Detections:
         if view.is_tile:
@@ -116,6 +120,44 @@ def segment_tiled(
     return replace(found, rles=found.rles if request.masks else None, timings=timings)
 
 
+class Through(Answering):
+    """A segmenter made of a function that answers requests."""
+
+    def __init__(self, run: Callable[[Request], Detections]) -> None:
+        self._run = run
+
+    def run(self, request: Request) -> Detections:
+        return self._run(request)
+
+
+async def segment_tiled_async(
+    run: Callable[[Request], Coroutine[Any, Any, Detections]],
+    threads: Executor | None,
+    *arguments: Any,
+    **options: Any,
+) -> Detections:
+    """`segment_tiled` on one of `threads`, with its requests on this event loop."""
+    loop, tasks, wanted = asyncio.get_running_loop(), set[asyncio.Task[Any]](), True
+
+    async def while_wanted(request: Request) -> Detections:
+        if not (wanted and (task := asyncio.current_task())):
+            raise asyncio.CancelledError
+        tasks.add(task)
+        try:
+            return await run(request)
+        finally:
+            tasks.remove(task)
+
+    through = Through(lambda x: asyncio.run_coroutine_threadsafe(while_wanted(x), loop).result())
+    try:
+        work = partial(segment_tiled, through, *arguments, **options)
+        return await loop.run_in_executor(threads, work)
+    finally:
+        wanted = False
+        for task in tasks:
+            task.cancel()
+
+
 def check_tile(tile: int) -> None:
     if not isinstance(tile, Integral) or tile < SMALLEST_TILE:
         raise InvalidInput(
@@ -140,7 +182,7 @@ def tile_rects(width: int, height: int, tile: int) -> list[Rect]:
 
     lefts, tops = starts(width), starts(height)
     if (count := len(lefts) * len(tops)) > MOST_TILES:
-        raise InvalidInput(
+        raise InvalidImage(
             f"tiles of {tile} pixels cut this {width} x {height} image into {count:,}; "
             f"the limit is {MOST_TILES:,}"
         )
@@ -151,10 +193,6 @@ def tile_rects(width: int, height: int, tile: int) -> list[Rect]:
 def _workers() -> ThreadPoolExecutor:
     """Shared and kept: a model on a GPU sets itself up again for each new thread."""
     return ThreadPoolExecutor(_IN_FLIGHT, "tile")
-
-
-def _inside(prompt: Prompt, picture: Image.Image) -> Prompt:
-    return replace(prompt, boxes=[box.clipped(*picture.size) for box in prompt.boxes])
 
 
 def _shrunk(prompt: Prompt, factor: int) -> Prompt:
@@ -174,7 +212,7 @@ def _check_portable(prompts: Sequence[Prompt]) -> None:
             )
 
 
-def _portable(segmenter: Segmenter, picture: Image.Image, prompt: Prompt, tile: int) -> Prompt:
+def _portable(segmenter: Answering, picture: Image.Image, prompt: Prompt, tile: int) -> Prompt:
     """Most tiles do not hold the boxes, so these travel as an exemplar, made at a tile's scale."""
     if not prompt.boxes:
         return prompt

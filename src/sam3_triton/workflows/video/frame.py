@@ -7,7 +7,6 @@ import av
 import numpy as np
 from PIL import Image
 
-from sam3_triton import images
 from sam3_triton.limits import Limits
 from sam3_triton.workflows.video import colour
 
@@ -33,7 +32,7 @@ class Layout:
 
     @classmethod
     def of(cls, frame: av.VideoFrame) -> "Layout":
-        images.check_pixels(frame.width, frame.height, Limits())
+        Limits().check_pixels(frame.width, frame.height)
         data = frame.side_data.get("DISPLAYMATRIX")
         matrix = None if data is None else np.frombuffer(bytes(data), np.int32).tolist()
         return cls((frame.width, frame.height), matrix)

@@ -9,7 +9,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, TextIO, Unpack
+from typing import Any, TextIO
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,7 +19,7 @@ from sam3_triton import draw, outputs
 from sam3_triton.detections import Detections
 from sam3_triton.errors import InvalidInput, Sam3Error
 from sam3_triton.prompts import Prompts, as_prompts
-from sam3_triton.request import Options, Request, Segmenter
+from sam3_triton.request import DetectRequest, Segmenter
 from sam3_triton.workflows import tiles
 from sam3_triton.workflows.video.box_tracker import Tracker
 from sam3_triton.workflows.video.frame import Frame
@@ -91,7 +91,7 @@ def track(
     source: Location,
     prompts: Prompts,
     sampling: Sampling = Sampling(),
-    **options: Unpack[Options],
+    **options: Any,
 ) -> Iterator[TrackedFrame]:
     """Each frame that the model saw, in order."""
     ask = _asker(segmenter, prompts, sampling, options)
@@ -114,7 +114,7 @@ def annotate(
     audio: bool = True,
     stop: threading.Event | None = None,
     progress: Callable[[Summary], object] = lambda summary: None,
-    **options: Unpack[Options],
+    **options: Any,
 ) -> Summary:
     """Write an MP4 to `output` and JSON Lines to `lines`. Setting `stop` ends both cleanly.
 
@@ -161,9 +161,9 @@ def check_outputs(source: Location, output: Path | None, lines: Path | None) -> 
 
 
 def _asker(
-    segmenter: Segmenter, prompts: Prompts, sampling: Sampling, options: Options
+    segmenter: Segmenter, prompts: Prompts, sampling: Sampling, options: dict[str, Any]
 ) -> Callable[[Image.Image], Detections]:
-    checked = Request(b"", as_prompts(prompts), **options).prompts
+    checked = DetectRequest(b"", as_prompts(prompts), **options).prompts
     if any(prompt.boxes for prompt in checked):
         raise InvalidInput("a box belongs to one frame; for a video, make an exemplar of it")
     if (tile := sampling.tile) is None:

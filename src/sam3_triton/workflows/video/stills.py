@@ -93,7 +93,7 @@ def open_webp(path: Path) -> Stills | None:
         head = file.read(30)
     if head[8:16] != b"WEBPVP8X":
         return None
-    images.check_pixels(*declared_size(head), Limits())
+    Limits().check_pixels(*declared_size(head))
 
     def pictures() -> Pictures:
         try:
