@@ -91,7 +91,7 @@ test *args:
 
 # Replay the Dockerfile without Docker, and serve from it. Needs root, on Debian or Ubuntu
 replay python="python3.12":
-    @SAM3_REPLAY_PYTHON="$1" {{ run_tests }}pytest --capture=no tests/docker/test_replay.py
+    @SAM3_REPLAY_PYTHON="$1" {{ run_tests }}pytest --capture=no tests/project/docker/test_replay.py
 
 # Write the Docker image's hashed dependencies again, after a change to pyproject.toml
 requirements:

@@ -24,6 +24,7 @@ import httpx
 import numpy as np
 import psutil
 from PIL import Image
+from pycocotools import mask as coco
 
 from sam3_triton import Box, Client, InvalidInput, Prompt, Sam3Error
 from sam3_triton.bench.machine import gpu_memory_used
@@ -152,8 +153,8 @@ def difference(got: Answer, question: Question, min_iou: float, tolerance: float
     def same_mask(first: Answer, second: Answer) -> bool:
         if "mask" not in first or "mask" not in second:
             return ("mask" in first) == ("mask" in second)
-        masks = first["mask"]["counts"], second["mask"]["counts"]
-        return masks[0] == masks[1] or rle.iou(*masks) >= min_iou
+        one, other = first["mask"], second["mask"]
+        return one == other or coco.iou([one], [other], [False])[0, 0] >= min_iou
 
     def same(first: Answer, second: Answer) -> bool:
         return (

@@ -1,6 +1,7 @@
 import logging
 import os
 import shutil
+import subprocess
 
 import pytest
 from hypothesis import settings
@@ -60,3 +61,38 @@ def server(_own_cache):
 
     with serve("--checkpoint", "demo", "--device", "cpu") as running:
         yield running
+
+
+@pytest.fixture(scope="session")
+def certificate(tmp_path_factory):
+    """A self-signed certificate for 127.0.0.1, and its key."""
+    folder = tmp_path_factory.mktemp("tls")
+    cert, key = folder / "cert.pem", folder / "key.pem"
+    command = "openssl req -x509 -newkey rsa:2048 -nodes -days 2 -subj /CN=test"
+    extra = ["-addext", "subjectAltName=IP:127.0.0.1", "-out", cert, "-keyout", key]
+    subprocess.run([*command.split(), *extra], check=True, capture_output=True)
+    return cert, key
+
+
+@pytest.fixture(scope="session")
+def holdable_server(_own_cache):
+    from support.servers import holdable
+
+    with holdable("--checkpoint=demo", "--device=cpu") as running:
+        yield running
+
+
+@pytest.fixture(scope="session")
+def split_server(_own_cache):
+    from support.servers import serve
+
+    with serve("--checkpoint=demo", "--device=cpu", "--split") as running:
+        yield running
+
+
+@pytest.fixture
+def own_export(tmp_path):
+    """An FP32 export that the test may change."""
+    from support.exports import export_folder
+
+    return shutil.copytree(export_folder("fp32"), tmp_path / "my export")

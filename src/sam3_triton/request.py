@@ -41,7 +41,7 @@ class Request:
     use_cache: Annotated[bool, Option("Reuse and keep image and text features.")] = True
 
     def __post_init__(self) -> None:
-        for name, option in options_of(type(self)).items():
+        for name, option in options_of(self.__class__).items():
             object.__setattr__(self, name, _checked(name, getattr(self, name), option.kind))
 
 
@@ -83,12 +83,12 @@ class DetectRequest(Request):
 
 
 @cache
-def request_type(task: str) -> type[Request]:
+def request_type(task: str) -> type:
     return resolve_name(TASKS[task].request)
 
 
 @cache
-def options_of(kind: Any) -> dict[str, Option]:
+def options_of(kind: type) -> dict[str, Option]:
     """Of a type of request, by field."""
     found = {}
     for item in fields(kind):

@@ -12,11 +12,11 @@ import numpy as np
 import pytest
 from PIL import Image
 from support.browser import Visitor, chromium, needs_chromium, running_app, wait_until
+from support.masks import mask_iou
 from support.scenes import CASES, SCENE, assert_matches
 
 from sam3_triton import Box, Client, Detections, Prompt, draw
 from sam3_triton.limits import Limits
-from sam3_triton.masks import rle
 from sam3_triton.prompts import parse_boxes
 
 expect = pytest.importorskip("playwright.sync_api").expect
@@ -75,7 +75,7 @@ def assert_same(shown, wanted):
     assert shown.labels == wanted.labels
     np.testing.assert_allclose(shown.boxes, wanted.boxes, atol=0.02)
     np.testing.assert_allclose(shown.scores, wanted.scores, atol=1e-4)
-    assert all(rle.iou(*pair) > 0.999 for pair in zip(shown.rles, wanted.rles, strict=True))
+    assert all(mask_iou(*pair) > 0.999 for pair in zip(shown.rles, wanted.rles, strict=True))
 
 
 def corners(box):

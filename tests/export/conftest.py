@@ -1,9 +1,7 @@
 import logging
-import shutil
 from types import SimpleNamespace
 
 import pytest
-from support.exports import export_folder
 
 from sam3_triton.cli.main import main
 
@@ -25,9 +23,3 @@ def sam3(capsys, monkeypatch):
         return SimpleNamespace(out=out, err=err)
 
     return run
-
-
-@pytest.fixture
-def own_export(tmp_path):
-    """An FP32 export that the test may change."""
-    return shutil.copytree(export_folder("fp32"), tmp_path / "my export")

@@ -229,7 +229,7 @@ def test_tensorrt_itself_needs_a_gpu(monkeypatch):
     monkeypatch.setattr(plans, "find_toolkit", lambda: Toolkit("11.3.0.99", "tensorrt"))
     monkeypatch.setattr(plans, "first_gpu", lambda: None)
     with pytest.raises(SetupError, match=r"TensorRT 11\.3\.0\.99 needs a GPU"):
-        plans.Target.here()
+        Target.here()
 
 
 @pytest.mark.parametrize(

@@ -251,7 +251,7 @@ def test_run_lengths(height, width, monkeypatch):
     tables = (mask_rle._columns(16, width), mask_rle._bands(16, height))
     got = run_lengths.encode(logits, *(table.to(DEVICE) for table in tables), height)
     full = F.interpolate(logits[None].cpu().double(), (height, width), mode="bilinear")[0].numpy()
-    for counts, values in zip(map(rle.as_text, got), full, strict=True):
+    for counts, values in zip(rle.Packed(got), full, strict=True):
         mask = rle.decode(counts, height, width)
         assert counts == rle.encode(mask)
         assert np.abs(values[mask != (values > 0)]).max(initial=0) < 1e-5

@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 from PIL import Image
 from support.commands import DEMO, sam3
+from support.masks import mask_iou
 from support.scenes import SCENE, SCENES
 
 from sam3_triton import Box, InvalidInput, Prompt
 from sam3_triton.limits import Limits
-from sam3_triton.masks import rle
 from sam3_triton.pipeline import Pipeline
 from sam3_triton.request import DetectRequest
 from sam3_triton.workflows.tiles import segment_tiled
@@ -38,7 +38,7 @@ def test_boxes_together_give_what_each_gives_alone(pipeline, image):
     assert (np.diff(together.scores) <= 0).all()
     for box in boxes:
         (alone,) = pipeline.segment(path, box).rles
-        assert max(rle.iou(alone, counts) for counts in together.rles) > 0.995
+        assert max(mask_iou(alone, counts) for counts in together.rles) > 0.995
 
 
 def test_blurring_hides_the_object_in_each_box(tmp_path):

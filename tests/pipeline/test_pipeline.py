@@ -7,15 +7,16 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 import torch
+from support.masks import mask_iou
 from support.scenes import CASES, FP16, FP32, SCENE, SCENES, ask, assert_matches, case_prompt
 
 from sam3_triton import Box, InvalidInput, Prompt, ServerError, images, kernels
 from sam3_triton.contract import DECODER, VISION
 from sam3_triton.local import load
-from sam3_triton.masks import rle
 from sam3_triton.pipeline import Pipeline, detect
 from sam3_triton.pipeline.caches import Cache
 from sam3_triton.request import DetectRequest
+from sam3_triton.runners import Runner
 
 CIRCLE = Box(281, 10, 117, 114)
 SHAPES = ["circle", "square", "triangle", "ring"]
@@ -38,12 +39,12 @@ def assert_same(first, second):
     assert sorted(first.labels) == sorted(second.labels)
     for row, label in enumerate(first.labels):
         rivals = [other for other, name in enumerate(second.labels) if name == label]
-        twin = max(rivals, key=lambda other: rle.iou(first.rles[row], second.rles[other]))
-        assert rle.iou(first.rles[row], second.rles[twin]) > 0.995
+        twin = max(rivals, key=lambda other: mask_iou(first.rles[row], second.rles[other]))
+        assert mask_iou(first.rles[row], second.rles[twin]) > 0.995
         assert first.scores[row] == pytest.approx(second.scores[twin], abs=0.005)
 
 
-class Watched:
+class Watched(Runner):
     """A real runner, whose calls are counted and whose outputs may be changed."""
 
     def __init__(self, runner, change=lambda stage, outputs: outputs):

@@ -3,10 +3,10 @@ import runpy
 import sys
 
 import pytest
+from support.masks import mask_iou
 from support.scenes import CASES, ROOT, SCENE
 
 from sam3_triton.local import load
-from sam3_triton.masks import rle
 
 
 def run(script, monkeypatch, *arguments):
@@ -19,7 +19,7 @@ def test_model_py_gives_the_reference_answer(monkeypatch, capsys):
     run("model.py", monkeypatch, SCENE, "--prompt", "circle", "--checkpoint", "demo")
     found = json.loads(capsys.readouterr().out)["detections"]
     for got, wanted in zip(found, CASES[0]["detections"], strict=True):
-        assert rle.iou(got["mask"]["counts"], wanted["mask"]["counts"]) > 0.98
+        assert mask_iou(got["mask"]["counts"], wanted["mask"]["counts"]) > 0.98
 
 
 def test_model_py_gives_the_object_in_each_box(monkeypatch, capsys):

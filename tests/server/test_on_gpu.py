@@ -9,13 +9,13 @@ import pytest
 import torch
 from PIL import Image
 from support import scenes
+from support.masks import mask_iou
 from support.pictures import saved
 from support.scenes import SCENE
 from support.servers import check_all_cases, metric, serve, triton_process
 
 from sam3_triton import Client, InvalidInput, ServerError, images
 from sam3_triton.errors import SetupError
-from sam3_triton.masks import rle
 
 pytestmark = pytest.mark.gpu
 FLAGS = ("--checkpoint=demo", "--runtime=torch", "--device=cuda", "--no-gate")
@@ -58,7 +58,7 @@ def test_jpegs_get_the_same_answer_alone_and_in_company(whole):
         assert all(ask(data).to_dict() == wanted.to_dict() for _ in range(5))
         for found in pool.map(ask, [data] * 60):
             assert len(found) == len(wanted) == 6
-            assert all(max(rle.iou(a, b) for b in wanted.rles) > 0.98 for a in found.rles)
+            assert all(max(mask_iou(a, b) for b in wanted.rles) > 0.98 for a in found.rles)
 
 
 def test_split_parity_with_tensors_on_the_device(split):
@@ -78,7 +78,7 @@ def test_cuda_shared_memory(split):
         for image in (pixels, strided):
             found = client.segment(image, "circle")
             assert len(found) == len(wanted) > 0
-            assert all(max(rle.iou(a, b) for b in wanted.rles) > 0.98 for a in found.rles)
+            assert all(max(mask_iou(a, b) for b in wanted.rles) > 0.98 for a in found.rles)
         assert len(client.segment(torch.full_like(pixels, 255), "circle")) == 0
         with pytest.raises(InvalidInput, match="H x W x 3 uint8"):
             client.segment(pixels.float(), "circle")

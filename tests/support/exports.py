@@ -8,6 +8,7 @@ from pathlib import Path
 
 from sam3_triton.contract import DECODER
 from sam3_triton.deployment import ModelOptions
+from sam3_triton.export.target import Target
 from sam3_triton.provision.materials import materialise
 
 
@@ -29,7 +30,7 @@ def build_folder(precision="fp16"):
     from sam3_triton.host.cache import cache_dir
 
     folder = cache_dir("test-builds", precision)
-    plans.build_to(folder, folders.open_onnx(export_folder(precision)), plans.Target.here())
+    plans.build_to(folder, folders.open_onnx(export_folder(precision)), Target.here())
     return folder
 
 

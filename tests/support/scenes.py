@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from sam3_triton import Box, Prompt
-from sam3_triton.masks import rle
+from support.masks import mask_iou
 
 ROOT = Path(__file__).parents[2]
 SCENES = ROOT / "tests" / "scenes"
@@ -40,7 +40,7 @@ def assert_matches(found, case, min_iou=0.98, score_tolerance=0.02):
     name = f"{case['image']} {case['text']!r} {case['boxes']}"
     unmatched = set(range(len(found)))
     for wanted in case["detections"]:
-        ious = {row: rle.iou(found.rles[row], wanted["mask"]["counts"]) for row in unmatched}
+        ious = {row: mask_iou(found.rles[row], wanted["mask"]["counts"]) for row in unmatched}
         good = [row for row, iou in ious.items() if iou >= min_iou]
         if not good:
             assert wanted["score"] < 0.5 + score_tolerance, f"{name}: missed an object; IoU {ious}"

@@ -11,6 +11,7 @@ from sam3_triton import Detections
 from sam3_triton.contract import DECODER, DETECTOR, GEOMETRY, TEXT, VISION
 from sam3_triton.errors import SetupError
 from sam3_triton.masks import rle
+from sam3_triton.runners import Runner
 from sam3_triton.verify import samples
 from sam3_triton.verify.bounds import BOUNDS, DETECTIONS, bounds_for
 from sam3_triton.verify.compare import verify_deployment
@@ -18,7 +19,7 @@ from sam3_triton.verify.object_errors import differences, query_scores
 from sam3_triton.verify.stage_errors import Mismatch, output_errors
 
 
-class Faulty:
+class Faulty(Runner):
     def __init__(self, runner, stage, name, change):
         self.runner, self.device, self.fault = runner, runner.device, (stage, name, change)
 

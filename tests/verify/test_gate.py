@@ -168,7 +168,7 @@ def test_a_crash_is_not_a_pass_and_is_not_kept(monkeypatch, said, tmp_path):
 
     python.unlink()
     with pytest.raises(SetupError, match="SAM3_REFERENCE_PYTHON must name a Python"):
-        process.run(process.Job())
+        process.check(exported("fp16"))
 
 
 def test_the_verdict_is_keyed_by_all_that_could_change_it(monkeypatch, tmp_path):
@@ -176,7 +176,7 @@ def test_the_verdict_is_keyed_by_all_that_could_change_it(monkeypatch, tmp_path)
     source.parent.mkdir(parents=True)
     for path in (graph, Path(f"{graph}.data"), source):
         path.write_text("1")
-    monkeypatch.setattr(verdicts.sam3_triton, "__file__", str(source.parents[1] / "__init__.py"))
+    monkeypatch.setattr(verdicts, "__file__", str(source))
     model = materialise(ModelOptions("demo", "torch", precision="fp16", device="cpu"))
     model = replace(model, device="cuda", files={DECODER: str(graph)})
     spec, first = model.spec, verdicts.place(model)

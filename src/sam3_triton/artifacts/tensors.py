@@ -74,9 +74,9 @@ def output_shapes(
         for dim, size in zip(tensor.dims, inputs[tensor.name], strict=True)
         if isinstance(dim, str)
     }
-    sizes |= {
-        name: sizes[x.one_more_than] + 1 for name, x in ranges.items() if x.one_more_than in sizes
-    }
+    for name, axis in ranges.items():
+        if axis.one_more_than in sizes:
+            sizes[name] = sizes[axis.one_more_than] + 1
     return {tensor.name: shape_of(tensor, sizes) for tensor in stage.outputs}
 
 

@@ -66,6 +66,8 @@ def open_onnx(folder: Path) -> Bundle:
         elif name == WHOLE:
             raise CheckpointError(f"in {folder}, {entry.damage(folder)}: export it again")
         else:  # people simplify or quantise a file in place
+            advice = "Unless you changed it yourself, copy or export it again."
+            log.warning("Warning: in %s, %s. %s", folder, entry.damage(folder), advice)
             graphs[name] = _read_graph(folder, name, manifest.model, published=False)
     return Bundle(manifest.model, folder / TOKENIZER, graphs)
 
@@ -98,7 +100,7 @@ def servable(bundle: Bundle, folder: Path) -> Bundle:
         hint = "; its whole-model graph is for programs of your own" * (WHOLE in bundle.graphs)
         raise CheckpointError(f"{folder} lacks {', '.join(missing)}{hint}")
     if not bundle.tokenizer.is_file():
-        raise CheckpointError(f"{folder} lacks {TOKENIZER}: copy it from the checkpoint")
+        raise CheckpointError(f"{folder} lacks {TOKENIZER}: copy the folder again, or export again")
     stages = stages_of(tasks_of(bundle.graphs))
     return replace(bundle, graphs={stage: bundle.graphs[stage] for stage in stages})
 

@@ -108,7 +108,8 @@ def _trace(
         {index: dim for index, dim in enumerate(x.dims) if isinstance(dim, str)} or None
         for x in tensors.inputs
     )
-    logging.getLogger("torch.onnx").setLevel(logging.ERROR)
+    for name in ("torch.onnx", "onnxscript"):
+        logging.getLogger(name).setLevel(logging.ERROR)
     with warnings.catch_warnings(action="ignore"):  # about the exporter's own internals
         program = torch.onnx.export(
             module,

@@ -11,7 +11,7 @@ from sam3_triton.errors import OutOfDisk, OutOfMemory, RuntimeFailed
 # TensorRT, ONNX Runtime, cuBLAS and Triton have no type for these, only words in a log.
 _NO_MEMORY = re.compile(
     r"out ?of ?memory|MemoryError|bad_alloc|ALLOC_FAILED|insufficient (device )?memory"
-    r"|(can ?not|can't|could not|failed to|unable to) allocate",
+    r"|(can ?not|can't|could not|failed to|unable to) (allocate|map segment)",
     re.IGNORECASE,
 )
 _NO_DISK = re.compile("No space left on device|Disk quota exceeded")
@@ -30,8 +30,15 @@ def ended(doing: str, status: int) -> errors.SetupError:
         return OutOfMemory(f"{doing} was killed, most likely for lack of memory")
     if -status in (signal.SIGINT, signal.SIGTERM):  # someone meant it
         return errors.SetupError(f"{doing} was stopped")
-    how = f"signal {-status}" if status < 0 else f"exit status {status}; the cause is above"
-    return RuntimeFailed(f"{doing} ended with {how}")
+    return RuntimeFailed(
+        f"{doing} ended with {ending(status)}{'; the cause is above' * (status > 0)}"
+    )
+
+
+def ending(status: int) -> str:
+    return (
+        f"signal {-status} ({signal.strsignal(-status)})" if status < 0 else f"exit status {status}"
+    )
 
 
 @contextmanager

@@ -34,8 +34,6 @@ def decompress(counts: str) -> Runs:
     digits = _digits(counts).astype(np.int64)
     ends = np.flatnonzero(digits & 32 == 0)
     lengths = np.diff(ends, prepend=-1)
-    if lengths.max() > _MAX_DIGITS:
-        raise _damaged(counts)
     starts = ends - lengths + 1
     places = np.arange(len(digits)) - np.repeat(starts, lengths)
     runs = np.add.reduceat((digits & 31) << 5 * places, starts)
@@ -84,14 +82,18 @@ def decode(counts: str, height: int, width: int) -> NDArray[np.bool_]:
 
 def area(counts: str) -> int:
     """The pixels in a mask."""
-    _digits(counts)  # pycocotools trusts a string to end where a number does
-    return int(coco.area({"size": [0, 0], "counts": counts}))
+    _digits(counts)  # pycocotools trusts what it is given
+    if (pixels := int(coco.area({"size": [0, 0], "counts": counts}))) >= 2**31:  # it has wrapped
+        raise _damaged(counts)
+    return pixels
 
 
 def _digits(counts: str) -> NDArray[np.uint8]:
     """Five bits of a number each, lowest first. The sixth bit says that more follow."""
     digits = np.frombuffer(counts.encode(errors="replace"), np.uint8) - np.uint8(48)
     if not len(digits) or digits.max() > 63 or digits[-1] & 32:  # those below 48 have wrapped
+        raise _damaged(counts)
+    if bytes([32] * _MAX_DIGITS) in (digits & 32).tobytes():
         raise _damaged(counts)
     return digits
 

@@ -65,7 +65,7 @@ def decode_request(tensors: Mapping[str, Any], limits: Limits = Limits()) -> Req
     if task not in TASKS:
         raise Unsupported(f"task is {task[:40]!r}; this server knows {', '.join(TASKS)}")
     image = read_image(given.pop("image"), [int(side) for side in given.pop("image_shape", ())])
-    kind: Any = request_type(task)
+    kind = request_type(task)
     values: dict[str, Any] = {}
     for name in _READERS.keys() & {item.name for item in fields(kind)}:
         specs, read = _READERS[name]

@@ -57,8 +57,8 @@ def provision(options: ModelOptions, use: Callable[[Deployment], T], as_asked: b
             steps = [step for step in steps if step.options == tried[0].options or not as_asked]
             if not (pending := [step for step in steps + pending if step not in tried]):
                 raise kind(f"nothing safer is left, and {problem}{'' if built else advice}")
-            report = [f"T{problem[1:]}{advice}", f"STEPPING DOWN to {pending[0].change}."]
-            log.warning("%s", "\n".join([_RULE, *report, _RULE]))
+            banner = f"{_RULE}\nT%s\nSTEPPING DOWN to %s.\n{_RULE}"
+            log.warning(banner, problem[1:] + advice, pending[0].change)
     except Sam3Error:
         for setback in suspects:  # nothing else has worked either, so the cause may lie elsewhere
             setback.forget()

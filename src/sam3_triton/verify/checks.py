@@ -117,7 +117,7 @@ def blindness_note(segmenter: Segmenter, scene: Sample) -> list[str]:
         return []
     return [
         f"It finds nothing in a scene of plain shapes (best score {best:.2f}). "
-        "A broken half-precision build looks like this."
+        "A broken build looks like this."
     ]
 
 

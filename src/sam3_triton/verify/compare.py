@@ -35,6 +35,7 @@ _NO_REFERENCE = (
     "There are no weights, and no reference answers for these pictures: name the weights with "
     "`sam3 verify --reference`, or export again."
 )
+_ONLY_DETECTIONS = "Stored answers judge the detections. Each stage is compared only with itself."
 _NO_STAGES = "Stages are compared one by one only over gRPC, with TensorRT or --split."
 
 
@@ -70,6 +71,7 @@ def verify_deployment(
             found += checks.liveliness_checks(expected)
         if isinstance(source, StoredAnswers):
             expected = expected._replace(answers=list(source.answers), reference="stored")
+            notes.append(_ONLY_DETECTIONS)
         bounds, pipeline = bounds_for(info), Pipeline(runner, deployment, image_cache_mb=0)
         found += checks.stage_checks(runner, expected, bounds, deployment.published)
         found.sort(key=lambda check: DETECTOR.index(check.stage))

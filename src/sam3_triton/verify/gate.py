@@ -23,9 +23,9 @@ class Refused(SetupError):
 
 
 def needs_gate(deployment: Deployment) -> bool:
-    """Half precision can go wrong silently, and so can a plan or a stranger's graph in any."""
+    """Half precision can go wrong silently, and so can any plan, or a file that has travelled."""
     halved = deployment.fp8 or any(name != "fp32" for name in deployment.precisions.values())
-    return halved or deployment.runtime == "tensorrt" or deployment.published
+    return halved or deployment.runtime == "tensorrt" or not deployment.weights
 
 
 def gate(deployment: Deployment) -> Report:

@@ -3,13 +3,14 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from sam3_triton.client.http import HttpTransport, Reply, inference
+from sam3_triton.client.http import Reply, inference
 from sam3_triton.client.transport import Address, Call
 from sam3_triton.detections import Detections
-from sam3_triton.errors import DeadlineExceeded, Overloaded, ServerUnavailable
+from sam3_triton.errors import Overloaded, ServerUnavailable
 from sam3_triton.protocol import compact
 from sam3_triton.request import Request
 from sam3_triton.server.http.backend import Backend
+from sam3_triton.server.http.loopback import Loopback
 from sam3_triton.server.shared import tickets
 
 _FOR_EVER = 1e6  # seconds: the routes have deadlines of their own
@@ -20,8 +21,8 @@ class Upstream:
 
     def __init__(self, backend: Backend) -> None:
         self._tickets = backend.tickets
-        self._triton = HttpTransport(Address.parse(backend.triton_http), backend.api_key)
-        self._metrics = HttpTransport(Address.parse(backend.triton_metrics))
+        self._triton = Loopback(Address.parse(backend.triton_http), backend.api_key)
+        self._metrics = Loopback(Address.parse(backend.triton_metrics))
 
     async def get(self, path: str) -> Reply:
         with _without_our_address():
@@ -53,6 +54,6 @@ def _without_our_address() -> Iterator[None]:
         yield
     except Overloaded:
         raise
-    except (ServerUnavailable, DeadlineExceeded):
+    except ServerUnavailable:
         message = "Triton is not answering: it is starting, restarting or stopping"
         raise ServerUnavailable(message) from None

@@ -13,6 +13,7 @@ from sam3_triton.client.http import HttpTransport
 from sam3_triton.client.transport import Address
 from sam3_triton.contract import PIPELINE
 from sam3_triton.errors import InvalidInput, Overloaded, Sam3Error
+from sam3_triton.host.failures import ending
 from sam3_triton.host.ports import LOOPBACK
 from sam3_triton.protocol import compact
 from sam3_triton.request import DetectRequest
@@ -90,8 +91,7 @@ class Health:
 
     def _find_fault(self, now: float, elapsed: float) -> str | None:
         if (code := self._triton.exit_code) is not None:
-            how = f"was killed by signal {-code}" if code < 0 else f"exited with status {code}"
-            return f"tritonserver {how}"
+            return f"tritonserver ended with {ending(code)}"
         if not self._stubs:
             if not self._has_loaded():
                 return self._find_failed_load(elapsed)

@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 from support.labels import TRUTH, coco_ap, perfect, read
+from support.masks import mask_iou
 from support.scenes import SCENES
 
 from sam3_triton import InvalidInput
@@ -44,7 +45,7 @@ def test_no_threshold_has_a_better_f1(save, flawed):
         hits = sum(
             any(
                 (r["image_id"], r["category_id"]) == (t["image_id"], t["category_id"])
-                and rle.iou(r["segmentation"]["counts"], t["segmentation"]["counts"]) >= 0.5
+                and mask_iou(r["segmentation"]["counts"], t["segmentation"]["counts"]) >= 0.5
                 for r in kept
             )
             for t in true

@@ -12,13 +12,13 @@ from hypothesis import strategies as st
 from PIL import Image
 from pycocotools import mask as coco
 from support.browser import chromium
+from support.masks import mask_iou
 from support.pictures import oriented, saved
 from support.scenes import SCENE
 from support.servers import wait_for
 
 from sam3_triton import Box, Client
 from sam3_triton.cli.main import build_app, main
-from sam3_triton.masks import rle
 from sam3_triton.server.http.schema import Answer, SegmentForm
 
 BOX = "pos:281,9,116,116"
@@ -93,7 +93,7 @@ def test_polygons_keep_a_rings_hole(http):
     with_masks = http.segment(prompt="ring", polygons=True, semantic=True).json()
     for entry in with_masks["detections"] + with_masks["semantic"]:
         filled = coco.merge(coco.frPyObjects(entry["polygons"], 480, 640))["counts"].decode()
-        assert rle.iou(filled, entry["mask"]["counts"]) >= 0.95
+        assert mask_iou(filled, entry["mask"]["counts"]) >= 0.95
     alone = http.segment(prompt="ring", polygons=True, masks=False).json()["detections"]
     assert [set(entry) for entry in alone] == [{"label", "score", "box", "polygons"}] * 3
 

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from support.masks import mask_iou
 from support.scenes import ROOT, SCENE
 
 from sam3_triton import Box, Client, Detections, InvalidInput, Prompt, images
@@ -92,7 +93,7 @@ def test_options_apply_to_the_merged_objects(pipeline):
     both = tiled(["circle", "red circle", "person"], semantic=True)
     assert sorted(both.labels) == ["circle"] * 3 + ["red circle"] and both.best_scores[2] < 0.5
     plain = pipeline.segment(SCENE, "circle", semantic=True)
-    assert rle.iou(both.semantic_rles[0], plain.semantic_rles[0]) > 0.9
+    assert mask_iou(both.semantic_rles[0], plain.semantic_rles[0]) > 0.9
     assert len(tiled(["circle", "red circle"], one_label=True, masks=False)) == 3
     two = tiled("circle", max_detections=2, masks=False)
     assert len(two) == 2 and two.rles is None

@@ -8,7 +8,6 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
 from sam3_triton import Box, Detections, Exemplar, InvalidInput, Prompt
-from sam3_triton.detections import Answer
 from sam3_triton.limits import Limits
 from sam3_triton.protocol import compact, kserve, plain
 from sam3_triton.request import DetectRequest
@@ -27,7 +26,7 @@ requests = st.builds(
     DetectRequest,
     st.binary() | arrays(np.uint8, st.tuples(st.integers(1, 4), st.integers(1, 4), st.just(3))),
     st.lists(prompts, min_size=1, max_size=4).map(tuple),
-    confs,
+    conf=confs,
     max_detections=st.none() | st.integers(1, 2**31 - 1),
     **dict.fromkeys(
         ["group_similar", "masks", "semantic", "one_label", "use_cache"], st.booleans()
@@ -44,16 +43,38 @@ def sent(tensors):
 
 def by_hand(**values):
     """As another client sends them: only some inputs."""
-    types = {spec.name: spec.dtype for spec in plain.INPUTS}
+    types = {spec.name: spec.dtype for spec in plain.inputs()}
     return {
         name: np.array([value], types[name]) for name, value in ({"image": [0]} | values).items()
     }
 
 
-@given(requests, st.sampled_from([plain, compact]))
-def test_a_request_arrives_as_it_was_sent(request, form):
-    assert list(plain.encode_request(request)) == [spec.name for spec in plain.INPUTS]
-    arrived = form.decode_request(sent(form.encode_request(request)))
+def in_plain_tensors(request):
+    """As the manual tells a stock client to."""
+    image, prompts = request.image, request.prompts
+    boxes = [(index, box) for index, prompt in enumerate(prompts) for box in prompt.boxes]
+    return by_hand(
+        image=list(image) if isinstance(image, bytes) else image.ravel(),
+        image_shape=getattr(image, "shape", ())[:2],
+        prompts=[prompt.text.encode() for prompt in prompts],
+        prompt_boxes=np.reshape([(box.x, box.y, box.w, box.h) for _, box in boxes], (-1, 4)),
+        prompt_box_labels=[box.positive for _, box in boxes],
+        prompt_box_indexes=[index for index, _ in boxes],
+        prompt_exemplars=[(x.exemplar.to_json() if x.exemplar else "").encode() for x in prompts],
+        conf=request.thresholds,
+        max_detections=[request.max_detections or 0],
+        group_similar=[request.group_similar],
+        return_masks=[request.masks],
+        return_semantic=[request.semantic],
+        one_label=[request.one_label],
+        use_cache=[request.use_cache],
+    )
+
+
+@given(requests, st.sampled_from([(in_plain_tensors, plain), (compact.encode_request, compact)]))
+def test_a_request_arrives_as_it_was_sent(request, way):
+    encode, form = way
+    arrived = form.decode_request(sent(encode(request)))
     assert type(arrived.image) is type(request.image)
     np.testing.assert_equal(arrived.image, request.image)
     assert arrived.thresholds == request.thresholds
@@ -81,10 +102,23 @@ def test_an_answer_arrives_as_it_was_sent(data, count, labels, masks):
         warnings=data.draw(st.lists(st.text(), max_size=2)),
         timings={"total": 1.5},
     )
-    request = DetectRequest(b"", (), masks=masks, semantic=not masks)
-    arrived = plain.decode_detections(sent(plain.encode_detections(found)), request)
-    np.testing.assert_equal(vars(arrived), vars(found))
-    arrived = compact.decode_detections(sent(compact.encode_answer(Answer(found))))
+    np.testing.assert_equal(
+        {name: tensor[0] for name, tensor in sent(plain.encode_answer(found)).items()},
+        {
+            "image_size": [2, 3],
+            "boxes": found.boxes,
+            "scores": found.scores,
+            "prompt_indexes": found.prompt_indexes,
+            "prompt_labels": np.array([label.encode() for label in labels], object),
+            "best_scores": found.best_scores,
+            "masks": [b"123"] * count * masks,
+            "semantic_masks": [b"6"] * len(labels) * (not masks),
+            "warnings": np.array([warning.encode() for warning in found.warnings], object),
+            "timings": [b'{"total": 1.5}'],
+            "exemplars": [],
+        },
+    )
+    arrived = compact.decode_answer(sent(compact.encode_answer(found)))
     np.testing.assert_equal(vars(arrived), vars(found))
 
 

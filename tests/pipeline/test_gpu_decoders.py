@@ -1,12 +1,11 @@
 """The GPU's JPEG decoder against Pillow. Both answers come from one model on the GPU."""
 
-import numpy as np
 import pytest
 from PIL import Image
 from support.pictures import FAITHFUL, oriented, saved
 from support.scenes import SCENE
 
-from sam3_triton import InvalidInput, images, local, splicing
+from sam3_triton import InvalidInput, images, local
 from sam3_triton.protocol import compact
 from sam3_triton.request import DetectRequest
 
@@ -48,12 +47,10 @@ def test_quick_requests_are_those_that_leave_the_cpu_little(model):
     assert not model.is_quick(DetectRequest.of(JPEG, list("abcde")))
 
 
-def test_masks_go_from_the_gpu_into_the_reply_uncopied(model, monkeypatch):
-    monkeypatch.setattr(splicing, "_WORTHWHILE", 0)
-    (answer,) = model.run_batch([DetectRequest.of(JPEG, ["circle", "ring"])])
-    wanted, reply = answer.detections().to_dict(), compact.encode_answer(answer)
-    assert np.shares_memory(reply[compact.OUTPUT.name], answer.masks[0].obj)
-    assert compact.decode_detections(reply).to_dict() == wanted
+def test_masks_go_from_the_gpu_into_the_reply_without_becoming_strings(model):
+    (found,) = model.run_batch([DetectRequest.of(JPEG, ["circle", "ring"])])
+    assert len(found) and all(isinstance(part, memoryview) for part in found.rles.parts)
+    assert compact.decode_answer(compact.encode_answer(found)).to_dict() == found.to_dict()
 
 
 def test_a_cut_file_fails_alone_and_is_not_cached(model):

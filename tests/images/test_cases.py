@@ -6,6 +6,7 @@ import httpx
 import numpy as np
 import pytest
 from PIL import Image
+from support.masks import mask_iou
 from support.pictures import FAITHFUL, black_png, oriented, png_16_bit, saved, tiff_16_bit
 from support.scenes import SCENE, shared
 
@@ -89,7 +90,7 @@ def assert_same(found, wanted, min_iou=0.999, score_tolerance=1e-3):
     for entry in wanted["detections"]:
         assert any(
             other["label"] == entry["label"]
-            and rle.iou(other["mask"]["counts"], entry["mask"]["counts"]) >= min_iou
+            and mask_iou(other["mask"]["counts"], entry["mask"]["counts"]) >= min_iou
             and abs(other["score"] - entry["score"]) <= score_tolerance
             for other in found["detections"]
         )

@@ -34,12 +34,6 @@ def test_long_runs_are_compressed_as_pycocotools_does(first, rest):
     assert rle.area(counts) == sum(runs[1::2])
 
 
-@given(shapes.flatmap(lambda shape: st.tuples(arrays(bool, shape), arrays(bool, shape))))
-def test_iou_is_that_of_pycocotools(pair):
-    wanted = coco.iou([by_coco(pair[0])], [by_coco(pair[1])], [0])[0, 0]
-    assert rle.iou(*map(rle.encode, pair)) == pytest.approx(wanted)
-
-
 @given(st.text() | st.text([chr(code) for code in range(48, 112)]))
 def test_any_text_is_a_mask_or_a_clear_error(text):
     try:
@@ -54,8 +48,3 @@ def test_damaged_counts_have_no_area(counts):
         rle.area(counts)
     with pytest.raises(InvalidInput, match="not a COCO run-length string"):
         rle.decompress(counts)
-
-
-def test_masks_of_two_sizes_are_not_compared():
-    with pytest.raises(InvalidInput, match="differ in size: 4 and 6 pixels"):
-        rle.iou(rle.encode(np.ones((2, 2))), rle.encode(np.ones((2, 3))))

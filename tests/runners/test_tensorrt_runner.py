@@ -12,7 +12,7 @@ from support.scenes import CASES, FP16, ask, assert_matches
 
 from sam3_triton.artifacts.tensors import output_shapes
 from sam3_triton.artifacts.toolkit import find_toolkit
-from sam3_triton.contract import DETECTOR, TEXT, stage_specs
+from sam3_triton.contract import DETECTOR, TEXT, ModelSpec, axis_ranges, stage_specs
 from sam3_triton.errors import ServerError, SetupError
 from sam3_triton.local import load
 from sam3_triton.pipeline import Pipeline
@@ -40,7 +40,9 @@ def context_for(stage, runner):
 
     context.set_input_shape.side_effect = lambda name, shape: not shapes.update({name: shape})
     context.set_tensor_address.side_effect = lambda name, at: not addresses.update({name: at})
-    context.get_tensor_shape.side_effect = lambda name: trt.Dims(output_shapes(stage, shapes)[name])
+    context.get_tensor_shape.side_effect = lambda name: trt.Dims(
+        output_shapes(stage, axis_ranges(ModelSpec()), shapes)[name]
+    )
     context.execute_async_v3.side_effect = execute
     return context
 

@@ -8,9 +8,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support.scenes import SCENE
 
-from sam3_triton import Box, InvalidInput, Prompt
-from sam3_triton.detections import Answer
-from sam3_triton.protocol import compact, plain
+from sam3_triton import Box, InvalidInput, Prompt, Unsupported
+from sam3_triton.masks import rle
+from sam3_triton.protocol import compact
 from sam3_triton.request import DetectRequest
 
 PIXELS = np.arange(24, dtype=np.uint8).reshape(2, 4, 3)
@@ -26,26 +26,27 @@ def fields(value):
 
 
 @pytest.mark.parametrize("image", [b"file", PIXELS], ids=["file", "pixels"])
-def test_a_request_arrives_as_it_does_in_plain_tensors(image):
+def test_numpy_values_arrive_as_plain_ones(image):
     prompts = ["é, 猫", Prompt("b", [Box(1, 2, 3, 4, positive=False)], conf=np.float32(0.25))]
     options = {"max_detections": np.int64(3), "semantic": np.True_, "use_cache": False}
     request = DetectRequest.of(image, prompts, **options)
-    sent = plain.decode_request(plain.encode_request(request))
-    assert fields(compact.decode_request(compact.encode_request(request))) == fields(sent)
+    assert fields(compact.decode_request(compact.encode_request(request))) == fields(request)
 
 
 @pytest.mark.parametrize("phrase", ["circle", "person"])
 @pytest.mark.parametrize("options", [{}, {"masks": False, "semantic": True}, {"semantic": True}])
 def test_an_answer_arrives_unchanged(pipeline, phrase, options):
     found = pipeline.segment(SCENE, [phrase, phrase.upper()], **options)
-    masks = None if found.rles is None else [memoryview(text.encode()) for text in found.rles]
-    for answer in (Answer(found), Answer(replace(found, rles=None), masks)):
-        assert fields(compact.decode_detections(compact.encode_answer(answer))) == fields(found)
+    packed = None if found.rles is None else rle.Packed([text.encode() for text in found.rles])
+    for answer in (found, replace(found, rles=packed)):
+        assert fields(compact.decode_answer(compact.encode_answer(answer))) == fields(found)
 
 
 @given(st.data(), VALUES)
 def test_any_field_may_hold_anything_and_is_then_read_or_refused(data, value):
-    tensors = compact.encode_request(DetectRequest.of(PIXELS, Prompt("a", [Box(1, 2, 3, 4)])))
+    tensors = compact.encode_request(
+        DetectRequest.of(PIXELS, Prompt("a", [Box(1, 2, 3, 4)]), conf=0, max_detections=1, masks=0)
+    )
     raw = json.loads(tensors[compact.INPUT.name].tobytes())
     place = data.draw(st.sampled_from([raw, raw["prompts"][0]]))
     place[data.draw(st.sampled_from(sorted(place)))] = value
@@ -57,3 +58,27 @@ def test_any_field_may_hold_anything_and_is_then_read_or_refused(data, value):
 def test_too_many_prompts_get_the_limit():
     with pytest.raises(InvalidInput, match="1000 prompts; the limit is 256"):
         compact.decode_request(compact.encode_request(DetectRequest.of(b"file", ["a"] * 1000)))
+
+
+def written(**message):
+    text = json.dumps({"version": 7, "prompts": [{"text": "a"}]} | message).encode()
+    return {"image": PIXELS.reshape(1, -1), compact.INPUT.name: np.frombuffer(text, np.uint8)[None]}
+
+
+def test_absent_fields_get_their_defaults_whatever_the_version():
+    assert fields(compact.decode_request(written())) == fields(
+        DetectRequest.of(PIXELS.tobytes(), "a")
+    )
+
+
+@pytest.mark.parametrize(
+    ("message", "name"),
+    [
+        ({"points": [[1, 2]]}, "field 'points'"),
+        ({"prompts": [{"text": "a", "points": []}]}, "field 'points'"),
+        ({"task": "dance"}, "task 'dance'"),
+    ],
+)
+def test_what_the_server_does_not_know_is_refused_by_name(message, name):
+    with pytest.raises(Unsupported, match=f"{name}.*version 2 .* the client 7. Upgrade the server"):
+        compact.decode_request(written(**message))

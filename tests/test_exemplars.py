@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 from support.commands import DEMO, sam3
+from support.masks import mask_iou
 from support.scenes import ROOT, SCENE, SCENES
 
 from sam3_triton import Box, Client, Exemplar, demo
-from sam3_triton.masks import rle
 
 YELLOW_CIRCLE = Box(281, 9, 116, 116)  # in SCENE
 
@@ -34,7 +34,7 @@ def test_a_saved_exemplar_stands_beside_phrases_on_a_server(saved, server, pipel
     assert sorted(entry["label"] for entry in found) == ["ring"] * 3 + ["sün"] * 2
     boxed = pipeline.segment(SCENE, YELLOW_CIRCLE, group_similar=True)
     for entry in (entry for entry in found if entry["label"] == "sün"):
-        assert max(rle.iou(entry["mask"]["counts"], counts) for counts in boxed.rles) > 0.99
+        assert max(mask_iou(entry["mask"]["counts"], counts) for counts in boxed.rles) > 0.99
 
 
 @pytest.mark.parametrize("protocol", ["grpc", "http"])

@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -155,11 +156,11 @@ def test_the_device_follows_the_driver(monkeypatch):
 
 def test_a_child_hands_back_its_errors(tmp_path):
     with pytest.raises(FileNotFoundError, match="absent"):
-        run_in_child("the job", "os:stat", tmp_path / "absent")
+        run_in_child("the job", os.stat, tmp_path / "absent")
     with pytest.raises(SetupError, match="the job was killed, most likely for lack of memory"):
-        run_in_child("the job", "signal:raise_signal", 9)
+        run_in_child("the job", signal.raise_signal, 9)
     with pytest.raises(SetupError, match="the job ended with exit status 3"):
-        run_in_child("the job", "os:_exit", 3)
+        run_in_child("the job", os._exit, 3)
 
 
 def test_a_child_ends_with_its_caller():
