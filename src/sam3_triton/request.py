@@ -8,7 +8,7 @@ from dataclasses import KW_ONLY, dataclass, field, fields, replace
 from functools import cache
 from numbers import Integral, Real
 from pkgutil import resolve_name
-from typing import Annotated, Any, ClassVar, NamedTuple, Protocol, Self, get_args
+from typing import Annotated, Any, ClassVar, NamedTuple, Protocol, Self, cast, get_args
 
 from sam3_triton import images, tracebacks
 from sam3_triton.contract import DETECT, TASKS
@@ -41,7 +41,7 @@ class Request:
     use_cache: Annotated[bool, Option("Reuse and keep image and text features.")] = True
 
     def __post_init__(self) -> None:
-        for name, option in options_of(self.__class__).items():
+        for name, option in options_of(cast(type, type(self))).items():
             object.__setattr__(self, name, _checked(name, getattr(self, name), option.kind))
 
 

@@ -29,6 +29,7 @@ from sam3_triton.contract import DECODER, DETECTOR, TEXT, VISION
 from sam3_triton.deployment import ModelOptions
 from sam3_triton.errors import CheckpointError, InvalidInput, SetupError
 from sam3_triton.export import folders, plans
+from sam3_triton.export.target import Target
 from sam3_triton.provision import delivery, materials, whole_model
 from sam3_triton.verify import gate
 from sam3_triton.verify.report import Check, Report

@@ -13,12 +13,12 @@ import torch
 from onnx import TensorProto
 from PIL import Image
 from support.exports import exported
+from support.masks import mask_iou
 from support.scenes import ROOT, SCENE
 
 from sam3_triton.contract import DECODER, DETECTOR, TEXT, VISION, stage_specs
 from sam3_triton.deployment import ModelOptions
 from sam3_triton.errors import CheckpointError
-from sam3_triton.masks.rle import iou
 from sam3_triton.pipeline.mask_rle import encode_masks
 from sam3_triton.pipeline.preprocess import to_model_input
 from sam3_triton.provision.materials import materialise
@@ -159,8 +159,8 @@ def test_the_whole_model_answers_as_the_pipeline_does_and_builds(sam3, pipeline,
             logits = torch.from_numpy(masks[row][keep]).float()
             found = encode_masks(logits, image.height, image.width) if keep.any() else []
             for counts, box in zip(wanted.rles, wanted.boxes, strict=True):
-                best = max(range(len(found)), key=lambda n, c=counts, f=found: iou(f[n], c))
-                assert iou(found[best], counts) >= 0.97
+                best = max(range(len(found)), key=lambda n, c=counts, f=found: mask_iou(f[n], c))
+                assert mask_iou(found[best], counts) >= 0.97
                 np.testing.assert_allclose(boxes[row][best] * (image.size * 2), box, atol=3)
                 seen.add(phrase)
     assert seen == set(phrases)

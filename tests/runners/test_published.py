@@ -9,6 +9,7 @@ import pytest
 import torch
 from PIL import Image
 from support.exports import published_folder
+from support.masks import mask_iou
 from support.scenes import CASES, SCENE, SCENES, ask
 from support.servers import serve
 
@@ -18,7 +19,6 @@ from sam3_triton.contract import DECODER, DETECTOR, GEOMETRY, TEXT, VISION
 from sam3_triton.deployment import ModelOptions
 from sam3_triton.errors import CheckpointError, InvalidInput
 from sam3_triton.local import load
-from sam3_triton.masks.rle import iou
 from sam3_triton.pipeline.preprocess import to_model_input
 from sam3_triton.pipeline.tokenizer import Tokenizer
 from sam3_triton.provision.materials import materialise
@@ -78,7 +78,7 @@ def test_triton_serves_them_correctly(direct):
             np.testing.assert_allclose(found.scores, scores[scores > 0.5], atol=2e-3)
             assert len(found) == len(case["detections"])
             for wanted in case["detections"]:
-                overlaps = [iou(counts, wanted["mask"]["counts"]) for counts in found.rles]
+                overlaps = [mask_iou(counts, wanted["mask"]["counts"]) for counts in found.rles]
                 assert max(overlaps) >= 0.97
                 box = found.boxes[np.argmax(overlaps)]
                 np.testing.assert_allclose(box, wanted["box"], atol=0.01 * found.width)
