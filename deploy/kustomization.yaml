@@ -14,4 +14,6 @@ configMapGenerator:
   - name: sam3-balancer
     files:
       - nginx/nginx.conf
+      - kubernetes/grpc.conf
+      - kubernetes/http.conf
       - kubernetes/replicas.conf

@@ -5,7 +5,7 @@ from support.browser import CountingClient
 @pytest.fixture(scope="module")
 def backend(server):
     pytest.importorskip("gradio")
-    from sam3_triton.app.backend import Backend
+    from sam3_triton.app.backend import Service
 
     with CountingClient(server.grpc, retries=0) as client:
-        yield Backend(client, server.http)
+        yield Service(client, server.http)

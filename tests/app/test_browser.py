@@ -325,13 +325,13 @@ def forwarding(port, target):
 
 
 def test_bad_files_and_a_server_that_comes_and_goes(visit, server):
-    from sam3_triton.app.backend import Backend
+    from sam3_triton.app.backend import Service
 
     with socket.create_server(("127.0.0.1", 0)) as spare:
         port = spare.getsockname()[1]
     with ExitStack() as stack:
         client = stack.enter_context(Client(f"127.0.0.1:{port}", retries=0))
-        small = Backend(client, limits=Limits(max_bytes=50_000))
+        small = Service(client, limits=Limits(max_bytes=50_000))
         visitor = visit(stack.enter_context(running_app(small)))
         status = visitor.page.locator("#server")
         expect(status).to_contain_text("down or still starting")

@@ -21,8 +21,8 @@ from sam3_triton.prompts import format_phrases
 pytest.importorskip("gradio")
 
 from sam3_triton.app import examples, outlines, snippets
-from sam3_triton.app.answers import Answer
-from sam3_triton.app.backend import Backend
+from sam3_triton.app.answers import Candidates
+from sam3_triton.app.backend import Service
 from sam3_triton.app.pictures import Picture
 from sam3_triton.app.screen import Controls, render
 
@@ -44,7 +44,7 @@ def add(backend, name="scene1.png", data=None):
     ],
 )
 def test_filtering_equals_asking_at_that_confidence(backend, prompt, group_similar):
-    answer = Answer.ask(backend.client, SCENE.read_bytes(), (prompt,), group_similar)
+    answer = Candidates.ask(backend.client, SCENE.read_bytes(), (prompt,), group_similar)
     for conf in (0.05, 0.5, *answer.candidates.scores[:2].tolist()):
         wanted = backend.client.segment(SCENE, prompt, conf=conf, group_similar=group_similar)
         np.testing.assert_array_equal(answer.at(conf, group_similar).boxes, wanted.boxes)
@@ -61,7 +61,7 @@ def test_each_box_shows_its_object_whichever_way_the_switch_was_before(backend):
 
 def test_the_cap_warning_follows_the_slider(backend):
     every_query = backend.client.segment(SCENE, "circle", conf=0)
-    answer = Answer((Prompt("circle"),), [[Prompt("circle")]], every_query)
+    answer = Candidates((Prompt("circle"),), [[Prompt("circle")]], every_query)
     assert "cap" in answer.at(0, False).warnings[0]
     assert answer.at(0.5, False).warnings == []
 
@@ -117,11 +117,11 @@ def test_the_calls_hold_no_secret(backend, monkeypatch):
     ],
 )
 def test_curls_address(url, wanted):
-    assert Backend(SimpleNamespace(url=url)).curl_url == wanted
+    assert Service(SimpleNamespace(url=url)).curl_url == wanted
 
 
 def test_unprintable_text_is_escaped_in_python():
-    call = snippets.Call("a.png", (Prompt("a\u202eb\x1b"),), 0.5, False, False)
+    call = snippets.Snippet("a.png", (Prompt("a\u202eb\x1b"),), 0.5, False, False)
     assert r"['a\u202eb\x1b']" in snippets.python(call, "localhost:8001")
 
 

@@ -30,7 +30,7 @@ def nginx(folder, replicas):
     if not (program := shutil.which("nginx") or shutil.which("/usr/sbin/nginx")):
         pytest.skip("nginx is not installed (on Debian: apt-get install nginx-light)")
     grpc, http = (f"127.0.0.1:{port}" for port in free_ports(2))
-    changes = {"listen 8001": f"listen {grpc}", "listen 8000": f"listen {http}"}
+    changes = {"127.0.0.1:8001": grpc, "127.0.0.1:8000": http}
     changes["/tmp/"] = f"{folder}/"
     for number, (its_grpc, its_http) in enumerate(replicas, 1):
         changes[f"127.0.0.1:8{number}01 "] = f"{its_grpc} "
@@ -113,3 +113,13 @@ def test_the_manifests_use_what_the_server_has(server, http):
     http.segment(prompt="circle")
     for series in re.findall(r"nv_\w+", rule["metricsQuery"]):
         assert metric(server, series, model="pipeline") > 0
+
+
+def test_the_balancer_listens_on_loopback_but_in_a_pod():
+    def listening(paths):
+        texts = "".join(path.read_text() for path in paths)
+        return sorted(re.findall(r"^ *listen ([^ ;]+)", texts, re.MULTILINE))
+
+    assert listening((DEPLOY / "nginx").iterdir()) == ["127.0.0.1:8000", "127.0.0.1:8001"]
+    (mounted,) = yaml.safe_load((DEPLOY / "kustomization.yaml").read_text())["configMapGenerator"]
+    assert listening(DEPLOY / name for name in mounted["files"]) == ["8000", "8001"]

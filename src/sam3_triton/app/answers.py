@@ -22,7 +22,7 @@ class Shown:
 
 
 @dataclass(frozen=True, eq=False)
-class Answer:
+class Candidates:
     prompts: tuple[Prompt, ...]
     groups: list[list[Prompt]]  # what was asked for each of them
     candidates: Detections
@@ -31,7 +31,7 @@ class Answer:
     @classmethod
     def ask(
         cls, segmenter: Segmenter, image: bytes, prompts: tuple[Prompt, ...], group_similar: bool
-    ) -> "Answer":
+    ) -> "Candidates":
         groups = selection.separate(prompts, group_similar)
         parts = [part for group in groups for part in group]
         # Always with group_similar: which object a box means depends on the threshold.

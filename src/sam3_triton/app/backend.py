@@ -19,7 +19,7 @@ _NOTICES = {
 
 
 @dataclass(frozen=True)
-class Backend:
+class Service:
     client: Client
     http_url: str | None = None  # only for the curl call that is shown
     limits: Limits = field(default_factory=Limits)

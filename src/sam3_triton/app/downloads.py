@@ -22,7 +22,7 @@ _LONGEST_STEM = 50  # characters, of up to 4 bytes each; file systems allow 255 
 
 
 @dataclass(frozen=True)
-class Download:
+class Attachment:
     ending: str
     media_type: str
     write: Callable[[IO[bytes], Picture, Shown, Limits], None]
@@ -93,7 +93,7 @@ def _write_cutouts(file: IO[bytes], picture: Picture, shown: Shown, limits: Limi
 
 
 DOWNLOADS = {
-    "picture": Download("segmented.png", "image/png", _write_picture),
-    "coco": Download("coco.json", "application/json", _write_coco),
-    "cutouts": Download("cutouts.zip", "application/zip", _write_cutouts),
+    "picture": Attachment("segmented.png", "image/png", _write_picture),
+    "coco": Attachment("coco.json", "application/json", _write_coco),
+    "cutouts": Attachment("cutouts.zip", "application/zip", _write_cutouts),
 }

@@ -14,7 +14,7 @@ from fastapi import FastAPI
 from fastapi.staticfiles import StaticFiles
 
 from sam3_triton.app import page, routes
-from sam3_triton.app.backend import Backend
+from sam3_triton.app.backend import Service
 
 log = logging.getLogger(__name__)
 
@@ -22,7 +22,7 @@ _SWEEP_SECONDS = 30
 _SESSIONS_KEPT = 200  # Gradio keeps each one's last screen, by default for 10,000
 
 
-def create_app(backend: Backend) -> FastAPI:
+def create_app(backend: Service) -> FastAPI:
     async def sweep() -> None:
         while True:
             await asyncio.sleep(_SWEEP_SECONDS)
@@ -58,7 +58,7 @@ def create_app(backend: Backend) -> FastAPI:
     return app
 
 
-def run(backend: Backend, listener: socket.socket) -> None:
+def run(backend: Service, listener: socket.socket) -> None:
     """Serve until Ctrl-C or SIGTERM."""
     config = uvicorn.Config(create_app(backend), log_level="warning", timeout_graceful_shutdown=2)
     host, port = listener.getsockname()[:2]

@@ -9,7 +9,7 @@ import gradio as gr
 
 from sam3_triton.app import screen
 from sam3_triton.app.answers import LOWEST_CONF, View
-from sam3_triton.app.backend import Backend
+from sam3_triton.app.backend import Service
 from sam3_triton.prompts import Box
 
 STATIC = Path(__file__).parent / "static"
@@ -39,7 +39,7 @@ def styles() -> str:
     return f"<style>{''.join(sheets)}</style>"
 
 
-def build(backend: Backend) -> gr.Blocks:
+def build(backend: Service) -> gr.Blocks:
     with gr.Blocks(title="SAM 3", analytics_enabled=False, fill_width=True) as page:
         _scripted("status.js", "element")
         with gr.Row():

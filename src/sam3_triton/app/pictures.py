@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from PIL import Image
 
 from sam3_triton import images
-from sam3_triton.app.answers import Answer, Shown
+from sam3_triton.app.answers import Candidates, Shown
 from sam3_triton.errors import InvalidInput
 from sam3_triton.limits import Limits
 
@@ -31,7 +31,7 @@ class Picture:
     height: int
     token: str = field(default_factory=secrets.token_urlsafe)
     last_used: float = field(default_factory=time.monotonic)
-    answer: Answer | None = None  # the latest, which the slider filters
+    answer: Candidates | None = None  # the latest, which the slider filters
     shown: Shown | None = None  # what is on screen, and so in downloads
 
     @classmethod

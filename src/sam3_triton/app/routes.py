@@ -17,7 +17,7 @@ from fastapi.responses import JSONResponse, StreamingResponse
 from starlette.requests import ClientDisconnect
 
 from sam3_triton.app import examples
-from sam3_triton.app.backend import Backend
+from sam3_triton.app.backend import Service
 from sam3_triton.app.downloads import DOWNLOADS
 from sam3_triton.app.pictures import Picture, base_name
 from sam3_triton.errors import InvalidInput
@@ -26,7 +26,7 @@ _PRIVATE = {"Cache-Control": "no-store", "X-Content-Type-Options": "nosniff"}
 _DECODED_AT_ONCE = 2  # the largest picture takes half a gigabyte
 
 
-def create_router(backend: Backend) -> APIRouter:
+def create_router(backend: Service) -> APIRouter:
     router = APIRouter()
     pictures, limits = backend.pictures, backend.limits
     decoding = asyncio.Semaphore(_DECODED_AT_ONCE)

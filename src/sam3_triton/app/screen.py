@@ -7,8 +7,8 @@ from typing import Any
 
 from sam3_triton import draw
 from sam3_triton.app import outlines, snippets
-from sam3_triton.app.answers import LOWEST_CONF, Answer, Shown, View
-from sam3_triton.app.backend import Backend, sentence
+from sam3_triton.app.answers import LOWEST_CONF, Candidates, Shown, View
+from sam3_triton.app.backend import Service, sentence
 from sam3_triton.app.downloads import DOWNLOADS
 from sam3_triton.app.pictures import Picture
 from sam3_triton.detections import Detections
@@ -38,7 +38,7 @@ class Screen:
     curl: str = NO_CALL
 
 
-def render(backend: Backend, controls: Controls) -> Screen:
+def render(backend: Service, controls: Controls) -> Screen:
     try:
         screen = _render(backend, controls)
     except ServerUnavailable:
@@ -56,7 +56,7 @@ def render(backend: Backend, controls: Controls) -> Screen:
     return screen
 
 
-def _render(backend: Backend, controls: Controls) -> Screen:
+def _render(backend: Service, controls: Controls) -> Screen:
     if not controls.picture:
         return _saying("hint", "Add a picture first, or choose an example.")
     if (picture := backend.pictures.get(controls.picture)) is None:
@@ -75,11 +75,11 @@ def _render(backend: Backend, controls: Controls) -> Screen:
     prompts = tuple(Prompt(text, boxes) for text in phrases or [""])
     answer = picture.answer
     if answer is None or not answer.fits(prompts, controls.group_similar):
-        answer = Answer.ask(backend.client, picture.data, prompts, controls.group_similar)
+        answer = Candidates.ask(backend.client, picture.data, prompts, controls.group_similar)
         picture.answer = answer
     picture.shown = Shown(answer.at(conf, controls.group_similar), controls.view)
     semantic = controls.view == "semantic"
-    call = snippets.Call(picture.name, prompts, conf, controls.group_similar, semantic)
+    call = snippets.Snippet(picture.name, prompts, conf, controls.group_similar, semantic)
     return Screen(
         _content(picture, answer, picture.shown, conf),
         snippets.python(call, backend.url),
@@ -91,7 +91,7 @@ def _saying(kind: str, text: str) -> Screen:
     return Screen({"messages": [{"kind": kind, "text": text}]})
 
 
-def _content(picture: Picture, answer: Answer, shown: Shown, conf: float) -> dict[str, Any]:
+def _content(picture: Picture, answer: Candidates, shown: Shown, conf: float) -> dict[str, Any]:
     found = shown.found
 
     def outline(counts: str) -> str:
@@ -142,7 +142,7 @@ def _legend(found: Detections, index: int) -> dict[str, Any]:
     }
 
 
-def _messages(answer: Answer, found: Detections, conf: float) -> list[dict[str, str]]:
+def _messages(answer: Candidates, found: Detections, conf: float) -> list[dict[str, str]]:
     missing = [i for i in range(len(answer.prompts)) if i not in found.prompt_indexes]
     hints = [_nothing_found(answer.prompts[i], float(found.best_scores[i]), conf) for i in missing]
     if len(hints) > _MOST_NOTES:

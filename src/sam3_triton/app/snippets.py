@@ -9,7 +9,7 @@ from sam3_triton.prompts import Box, Prompt, format_phrases
 
 
 @dataclass(frozen=True)
-class Call:
+class Snippet:
     file_name: str
     prompts: tuple[Prompt, ...]  # all with the same boxes
     conf: float
@@ -23,7 +23,7 @@ class Call:
         return ["group_similar"] * grouped + ["semantic"] * self.semantic
 
 
-def python(call: Call, url: str) -> str:
+def python(call: Snippet, url: str) -> str:
     boxes = call.prompts[0].boxes
     prompts = [_literal(prompt.text) for prompt in call.prompts]
     lines = [f"from sam3_triton import {'Box, Client, Prompt' if boxes else 'Client'}", ""]
@@ -42,7 +42,7 @@ def python(call: Call, url: str) -> str:
     return "\n".join(lines)
 
 
-def curl(call: Call, http_url: str, needs_key: bool) -> str:
+def curl(call: Snippet, http_url: str, needs_key: bool) -> str:
     name = "./-" if call.file_name == "-" else call.file_name  # curl reads "-" as standard input
     if not re.fullmatch(r"[\w./-]+", name):  # and gives ";" and "," meanings of its own
         name = '"' + re.sub(r'(["\\])', r"\\\1", name) + '"'

@@ -59,7 +59,7 @@ class Recipe:
 
 
 @dataclass(frozen=True)
-class Entry:
+class Record:
     files: dict[str, str]  # paths within the folder, and their hashes; the first is the graph
     recipe: Recipe
     tensors: StageSpec
@@ -83,7 +83,7 @@ class Entry:
 @dataclass
 class Manifest:
     model: ModelSpec
-    graphs: dict[str, Entry] = field(default_factory=dict)
+    graphs: dict[str, Record] = field(default_factory=dict)
     published: bool = False  # the graphs have the tensors that others publish
 
     def write(self, path: Path) -> None:
@@ -131,7 +131,7 @@ def _known(kind: Any, raw: dict[str, Any]) -> dict[str, Any]:
     return {item.name: raw[item.name] for item in fields(kind) if item.name in raw}
 
 
-def _entry(raw: dict[str, Any]) -> Entry:
+def _entry(raw: dict[str, Any]) -> Record:
     if not raw["files"]:
         raise ValueError("a graph has no files")
     stage = _known(StageSpec, raw["tensors"])
@@ -141,4 +141,4 @@ def _entry(raw: dict[str, Any]) -> Entry:
             for item in stage[side]
         )
     parts = {"recipe": Recipe(**_known(Recipe, raw["recipe"])), "tensors": StageSpec(**stage)}
-    return Entry(**_known(Entry, raw | parts))
+    return Record(**_known(Record, raw | parts))

@@ -24,14 +24,14 @@ class Port:
 
 
 @dataclass(frozen=True)
-class Header:
+class OnnxHeader:
     inputs: dict[str, Port]
     outputs: dict[str, Port]
     precision: Precision  # of its weight matrices
     weight_files: list[str]  # external data, relative to the file's folder
 
 
-def read_header(path: Path) -> Header:
+def read_header(path: Path) -> OnnxHeader:
     """Remembered by content, since parsing a file means reading gigabytes of weights."""
     if not path.is_file():
         raise CheckpointError(f"{path} is not a file")
@@ -41,10 +41,10 @@ def read_header(path: Path) -> Header:
     raw = json.loads(memo.read_bytes())
     for side in ("inputs", "outputs"):
         raw[side] = {name: Port(**port) for name, port in raw[side].items()}
-    return Header(**raw)
+    return OnnxHeader(**raw)
 
 
-def _parse(path: Path) -> Header:
+def _parse(path: Path) -> OnnxHeader:
     require_extra("build", "Reading ONNX files", "onnx")
     import onnx
     from google.protobuf.message import DecodeError
@@ -80,7 +80,7 @@ def _parse(path: Path) -> Header:
             counts[name] += math.prod(tensor.dims)
     # A mixed graph keeps some matrices in FP32. Its narrow ones decide how far to trust it.
     narrow = [name for name, _ in counts.most_common() if name != "fp32"]
-    return Header(
+    return OnnxHeader(
         {value.name: port(value) for value in graph.input},
         {value.name: port(value) for value in graph.output},
         narrow[0] if narrow else "fp32",

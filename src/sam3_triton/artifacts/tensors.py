@@ -82,7 +82,9 @@ def output_shapes(
 
 def profiles(stage: StageSpec, ranges: Mapping[str, Range]) -> dict[str, list[list[int]]]:
     """The smallest, usual and largest shape of each input."""
-    bounds = [{axis: sizes[index] for axis, sizes in ranges.items()} for index in range(3)]
+    bounds = [
+        {axis: getattr(x, end) for axis, x in ranges.items()} for end in ("min", "opt", "max")
+    ]
     return {tensor.name: [shape_of(tensor, sizes) for sizes in bounds] for tensor in stage.inputs}
 
 

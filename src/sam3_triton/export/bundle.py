@@ -8,7 +8,7 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from sam3_triton.artifacts.manifest import BUILD, EXPORT, TOKENIZER, WHOLE, Entry, Manifest, Recipe
+from sam3_triton.artifacts.manifest import BUILD, EXPORT, TOKENIZER, WHOLE, Manifest, Recipe, Record
 from sam3_triton.contract import ModelSpec, StageSpec
 from sam3_triton.host import files
 from sam3_triton.host.cache import cache_dir, hold
@@ -37,7 +37,7 @@ class Graph:
         return self.folder / (BUILD if self.recipe.tensorrt else EXPORT)
 
     @property
-    def entry(self) -> Entry | None:
+    def entry(self) -> Record | None:
         manifest = Manifest.find(self.manifest_path)
         return manifest.graphs.get(self.name) if manifest else None
 
@@ -67,13 +67,13 @@ class Bundle:
         graphs = {name: replace(graph, folder=folder) for name, graph in self.graphs.items()}
         return replace(self, graphs=graphs)
 
-    def describe(self, graph: Graph, beside: Sequence[Path] = ()) -> Entry:
+    def describe(self, graph: Graph, beside: Sequence[Path] = ()) -> Record:
         """The entry for a graph that has just been written, with the files `beside` it."""
         paths = (graph.path, *beside)
         hashes = {path.relative_to(graph.folder).as_posix(): files.digest(path) for path in paths}
-        return Entry(hashes, graph.recipe, graph.tensors)
+        return Record(hashes, graph.recipe, graph.tensors)
 
-    def record(self, graph: Graph, entry: Entry) -> None:
+    def record(self, graph: Graph, entry: Record) -> None:
         """The last step of writing a graph: until now, its hash shows that it is unfinished."""
         known = Manifest.find(graph.manifest_path)
         manifest = Manifest(self.spec, known.graphs if known else {}, self.published)

@@ -6,7 +6,7 @@ from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
 
-from sam3_triton.artifacts.manifest import BUILD, EXPORT, TOKENIZER, WHOLE, Entry, Manifest, Recipe
+from sam3_triton.artifacts.manifest import BUILD, EXPORT, TOKENIZER, WHOLE, Manifest, Recipe, Record
 from sam3_triton.artifacts.onnx_header import read_header
 from sam3_triton.artifacts.tensors import file_tensors, shape_of
 from sam3_triton.contract import (
@@ -105,7 +105,7 @@ def servable(bundle: Bundle, folder: Path) -> Bundle:
     return replace(bundle, graphs={stage: bundle.graphs[stage] for stage in stages})
 
 
-def _entries(folder: Path, manifest: Manifest) -> dict[str, Entry]:
+def _entries(folder: Path, manifest: Manifest) -> dict[str, Record]:
     """Graphs of different origins would run together, and give nonsense."""
     origin = (manifest.model.fingerprint, manifest.model.image_size)
     entries = {n: manifest.graphs[n] for n in (*STAGES, WHOLE) if n in manifest.graphs}

@@ -18,7 +18,7 @@ _MOST_SEGMENTS = 256
 _MOST_BYTES = _MOST_PIXELS = 2**30  # the kernels count in 32 bits
 
 
-class Frame(Structure):
+class JpegFrame(Structure):
     _fields_ = (
         *((name, c_int) for name in ("width", "height", "across", "down")),
         ("quantisation", c_int * 3),
@@ -34,7 +34,7 @@ class Scan(Structure):
 
 class Jpeg(NamedTuple):
     data: bytes
-    frame: Frame
+    frame: JpegFrame
     scan: Scan
     bare: bool  # no metadata can change how it is shown
 
@@ -99,7 +99,7 @@ def _describe(data: bytes, segments: list[tuple[int, int, int]]) -> Jpeg:
     _require(max(uses[1::2]) < 0x40)
     return Jpeg(
         data,
-        Frame(width, height, across, down, tuple(steps[name] for name in channels[2::3])),
+        JpegFrame(width, height, across, down, tuple(steps[name] for name in channels[2::3])),
         Scan(first, len(data) - 2, mcus, interval or mcus, across * down, tables),
         bare and channels[::3] == b"\x01\x02\x03",
     )

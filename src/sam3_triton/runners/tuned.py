@@ -30,7 +30,7 @@ from sam3_triton.network import ops
 from sam3_triton.network.decoder import Found
 from sam3_triton.network.weights import DTYPES
 from sam3_triton.runners.base import Runner, current_device, upload
-from sam3_triton.runners.graphs import GraphPool
+from sam3_triton.runners.cuda_graphs import GraphPool
 from sam3_triton.runners.pytorch import load_modules
 
 log = logging.getLogger(__name__)

@@ -19,11 +19,10 @@ from sam3_triton.host.failures import failure
 from sam3_triton.prompts import Prompt
 from sam3_triton.request import Segmenter
 from sam3_triton.runners.base import Runner
-from sam3_triton.verify.bounds import DETECTIONS, Bounds
 from sam3_triton.verify.expected import Expected
 from sam3_triton.verify.object_errors import CONFIDENT, Differences, differences
-from sam3_triton.verify.reference import Call, Tensors
-from sam3_triton.verify.report import Check
+from sam3_triton.verify.reference import StageCall, Tensors
+from sam3_triton.verify.report import DETECTIONS, Bounds, Check
 from sam3_triton.verify.samples import Sample
 from sam3_triton.verify.stage_errors import BEST, Mismatch, output_errors
 
@@ -36,7 +35,7 @@ def stage_checks(
     """Each stage gets the expected inputs, so that it answers for no other stage's fault."""
     absent = [x.name for x in STAGES[DECODER].outputs if x.ours_only and published]
 
-    def check(stage: str, case: str, call: Call) -> list[Check]:
+    def check(stage: str, case: str, call: StageCall) -> list[Check]:
         got = runner.run(stage, call.inputs)
         wanted = {
             name: x.to(runner.device) for name, x in call.outputs.items() if name not in absent

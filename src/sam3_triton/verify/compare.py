@@ -24,10 +24,9 @@ from sam3_triton.runners import Runner, open_runner
 from sam3_triton.runners.grpc import GrpcRunner
 from sam3_triton.runners.published import PublishedRunner, adapt
 from sam3_triton.verify import checks, stored_answers
-from sam3_triton.verify.bounds import DETECTIONS, bounds_for
 from sam3_triton.verify.expected import Questions, from_reference, from_runner
 from sam3_triton.verify.hosted import hosting
-from sam3_triton.verify.report import Check, Report
+from sam3_triton.verify.report import DETECTIONS, Check, Report, bounds_for
 from sam3_triton.verify.samples import Sample, drawn_scenes, usual_samples
 from sam3_triton.verify.stored_answers import StoredAnswers
 

@@ -22,12 +22,12 @@ from sam3_triton.prompts import Prompt
 from sam3_triton.runners.base import Runner
 from sam3_triton.runners.pytorch import TorchRunner
 from sam3_triton.verify import reference
-from sam3_triton.verify.reference import Call, Tensors
+from sam3_triton.verify.reference import StageCall, Tensors
 from sam3_triton.verify.samples import Sample, largest_prompts
 
 log = logging.getLogger(__name__)
 
-Calls = dict[str, Call]  # by stage
+Calls = dict[str, StageCall]  # by stage
 
 
 class Questions(NamedTuple):

@@ -28,7 +28,7 @@ _UNUSED = (
 )
 
 
-class Call(NamedTuple):
+class StageCall(NamedTuple):
     """One stage's inputs, and the outputs that it should give for them."""
 
     inputs: Tensors
@@ -84,7 +84,7 @@ def without_tf32() -> Iterator[None]:
 
 @torch.no_grad()
 @without_tf32()
-def reference_stages(model: Any, inputs: Mapping[str, Tensor]) -> dict[str, Call]:
+def reference_stages(model: Any, inputs: Mapping[str, Tensor]) -> dict[str, StageCall]:
     """What each stage should give for these images, and for these prompts on the first image.
 
     Every image and every prompt is run alone, so that no answer can depend on its batch. The
@@ -135,7 +135,7 @@ def join_prompt(encoded: Mapping[str, Tensor]) -> Tensors:
 
 def stage_calls(
     inputs: Mapping[str, Tensor], pyramids: Sequence[Tensors], answers: Sequence[Tensors]
-) -> dict[str, Call]:
+) -> dict[str, StageCall]:
     """One batched call of each stage, from each image's and each prompt's own results."""
     known = dict(inputs)
     for rows in (pyramids, answers):
@@ -146,8 +146,8 @@ def stage_calls(
 
     coarsest = {name: pyramids[0][name] for name in PYRAMID[2:]}
     return {
-        VISION: Call(pick("images"), pick(*PYRAMID)),
-        TEXT: Call(pick(*TOKENS), pick("text_features", "text_mask")),
-        GEOMETRY: Call(pick(*BOXES) | coarsest, pick("geometry_features", "geometry_mask")),
-        DECODER: Call(pyramids[0] | join_prompt(known), pick(*ANSWERS)),
+        VISION: StageCall(pick("images"), pick(*PYRAMID)),
+        TEXT: StageCall(pick(*TOKENS), pick("text_features", "text_mask")),
+        GEOMETRY: StageCall(pick(*BOXES) | coarsest, pick("geometry_features", "geometry_mask")),
+        DECODER: StageCall(pyramids[0] | join_prompt(known), pick(*ANSWERS)),
     }

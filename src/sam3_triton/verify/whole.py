@@ -18,12 +18,11 @@ from sam3_triton.masks import rle
 from sam3_triton.runners import Runner, open_runner
 from sam3_triton.runners.grpc import GrpcModels
 from sam3_triton.verify import checks, stored_answers
-from sam3_triton.verify.bounds import DETECTIONS, Bounds, bounds_for
 from sam3_triton.verify.expected import model_input
 from sam3_triton.verify.hosted import hosting
 from sam3_triton.verify.object_errors import differences
 from sam3_triton.verify.reference import Tensors
-from sam3_triton.verify.report import Check, Report
+from sam3_triton.verify.report import DETECTIONS, Bounds, Check, Report, bounds_for
 from sam3_triton.verify.samples import Sample, drawn_scenes
 from sam3_triton.verify.stage_errors import BEST
 

@@ -52,6 +52,6 @@ def app(
         client = stack.enter_context(Client(url or DEFAULT_URL, retries=0))
 
         from sam3_triton.app import launch
-        from sam3_triton.app.backend import Backend
+        from sam3_triton.app.backend import Service
 
-        launch.run(Backend(client, http_url, Limits(max_bytes, max_pixels)), listener)
+        launch.run(Service(client, http_url, Limits(max_bytes, max_pixels)), listener)

@@ -10,7 +10,7 @@ from sam3_triton.errors import DeadlineExceeded, InvalidInput
 from sam3_triton.workflows.label import Summary, label_folder
 from sam3_triton.workflows.label.files import check_folder
 from sam3_triton.workflows.label.formats import Format
-from sam3_triton.workflows.label.labeller import CONCURRENCY, Settings
+from sam3_triton.workflows.label.labeller import CONCURRENCY, Criteria
 from sam3_triton.workflows.label.review import IMAGES
 
 log = logging.getLogger(__name__)
@@ -58,7 +58,7 @@ def label(
     if wanted is None:
         raise InvalidInput("say what to label, with --prompt, --classes or --exemplar")
     check_folder(folder)  # these two fail before a model takes its time to load
-    Settings(wanted, conf, one_label, min_area, max_detections, tile)
+    Criteria(wanted, conf, one_label, min_area, max_detections, tile)
     started = False
     try:
         with (

@@ -16,7 +16,7 @@ from sam3_triton.outputs import check_output
 from sam3_triton.request import DetectRequest
 
 if TYPE_CHECKING:
-    from sam3_triton.workflows.video import Summary
+    from sam3_triton.workflows.video import VideoSummary
 
 log = logging.getLogger(__name__)
 
@@ -125,7 +125,7 @@ def _stop_on_signal() -> Iterator[threading.Event]:
 @contextmanager
 def _reporting(
     paths: list[Path], seconds: float | None, as_json: bool, blur: bool
-) -> Iterator[Callable[["Summary"], None]]:
+) -> Iterator[Callable[["VideoSummary"], None]]:
     """A progress bar, and then what was done, also when the run fails part of the way."""
     from rich.console import Console
     from rich.progress import Progress
@@ -134,10 +134,10 @@ def _reporting(
     hidden = not console.is_terminal or (as_json and sys.stdout.isatty())
     bar = Progress(console=console, transient=True, redirect_stdout=False, disable=hidden)
     task = bar.add_task("Opening", total=None)
-    latest: Summary | None = None
+    latest: VideoSummary | None = None
     started = time.perf_counter()
 
-    def update(summary: "Summary") -> None:
+    def update(summary: "VideoSummary") -> None:
         nonlocal latest
         latest = summary
         total = min(filter(None, (summary.length, seconds)), default=None)
@@ -153,7 +153,7 @@ def _reporting(
             _report_files(latest, paths, blur)
 
 
-def _report(summary: "Summary", took: float) -> None:
+def _report(summary: "VideoSummary", took: float) -> None:
     for warning in summary.warnings:
         log.warning("Warning: %s", warning)
     dropped = f", {summary.dropped} dropped as late" * summary.live
@@ -165,7 +165,7 @@ def _report(summary: "Summary", took: float) -> None:
     log.info("Objects followed: %s.", ", ".join(counts) or "none")
 
 
-def _report_files(summary: "Summary", asked: list[Path], blur: bool) -> None:
+def _report_files(summary: "VideoSummary", asked: list[Path], blur: bool) -> None:
     if not summary.files:
         return
     count = sum(summary.objects.values())

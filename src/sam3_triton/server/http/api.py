@@ -10,7 +10,7 @@ from sam3_triton.errors import ServerUnavailable
 from sam3_triton.server.http import segment, v2
 from sam3_triton.server.http.backend import Backend
 from sam3_triton.server.http.docs import add_docs
-from sam3_triton.server.http.intake import Admission
+from sam3_triton.server.http.intake import Intake
 from sam3_triton.server.http.middleware import KeyRequired, Recorded
 from sam3_triton.server.http.statuses import failure
 from sam3_triton.server.http.upstream import Upstream
@@ -19,15 +19,15 @@ _PROMETHEUS = "text/plain; version=0.0.4; charset=utf-8"
 
 
 def create_api(backend: Backend) -> FastAPI:
-    upstream, admission = Upstream(backend), Admission(backend)
+    upstream, intake = Upstream(backend), Intake(backend)
     app = _app(
         "use POST /v1/segment, or the inference, metadata and health routes of /v2; see /docs",
         title="sam3-triton",
         version="1",
         summary="An image and prompts in; labelled boxes, scores and masks out.",
     )
-    app.include_router(segment.routes(backend, upstream, admission))
-    app.include_router(v2.routes(backend, upstream, admission))
+    app.include_router(segment.routes(backend, upstream, intake))
+    app.include_router(v2.routes(backend, upstream, intake))
     add_docs(app, needs_key=bool(backend.api_key))
     if backend.api_key:
         app.add_middleware(KeyRequired, key=backend.api_key)

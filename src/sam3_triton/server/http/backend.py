@@ -4,8 +4,36 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, generate_latest
+
 from sam3_triton.limits import Limits
-from sam3_triton.server.http.metrics import HttpMetrics
+
+_SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30)
+
+
+class HttpMetrics:
+    def __init__(self) -> None:
+        self._registry = registry = CollectorRegistry()
+        self._requests = Counter(
+            "sam3_http_requests", "HTTP requests answered", ["route", "status"], registry=registry
+        )
+        self._seconds = Histogram(
+            "sam3_http_request_seconds",
+            "Time from a request's headers to its answer",
+            ["route"],
+            buckets=_SECONDS,
+            registry=registry,
+        )
+        self.in_flight = Gauge(
+            "sam3_http_in_flight", "HTTP inference requests waiting or running", registry=registry
+        )
+
+    def record(self, route: str, status: int, seconds: float) -> None:
+        self._requests.labels(route, status).inc()
+        self._seconds.labels(route).observe(seconds)
+
+    def text(self) -> str:
+        return generate_latest(self._registry).decode()
 
 
 @dataclass

@@ -20,7 +20,7 @@ _SLOWEST_BYTES_A_SECOND = 10_000
 BYTES_AT_ONCE = 1_000_000_000  # of all bodies together; one alone may be larger
 
 
-class Admission:
+class Intake:
     """Bounds the number of requests in flight, and the memory that their bodies hold."""
 
     def __init__(self, backend: Backend) -> None:

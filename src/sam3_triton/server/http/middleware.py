@@ -12,7 +12,7 @@ from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from sam3_triton import tracebacks
-from sam3_triton.server.http.metrics import HttpMetrics
+from sam3_triton.server.http.backend import HttpMetrics
 from sam3_triton.server.http.statuses import failure, response_to
 
 log = logging.getLogger(__name__)

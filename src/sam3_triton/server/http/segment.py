@@ -22,7 +22,7 @@ from sam3_triton.prompts import Prompt, parse_boxes, parse_prompts
 from sam3_triton.request import DetectRequest
 from sam3_triton.server.http import form
 from sam3_triton.server.http.backend import Backend
-from sam3_triton.server.http.intake import Admission, while_wanted
+from sam3_triton.server.http.intake import Intake, while_wanted
 from sam3_triton.server.http.schema import Answer, SegmentForm
 from sam3_triton.server.http.statuses import documented
 from sam3_triton.server.http.upstream import Upstream
@@ -49,7 +49,7 @@ _SUCCESS: dict[str, Any] = {
 }
 
 
-def routes(backend: Backend, upstream: Upstream, admission: Admission) -> APIRouter:
+def routes(backend: Backend, upstream: Upstream, intake: Intake) -> APIRouter:
     router = APIRouter(tags=["Segment"])
     limits = backend.limits
     # Few threads, since each may hold a whole decoded picture.
@@ -100,7 +100,7 @@ def routes(backend: Backend, upstream: Upstream, admission: Admission) -> APIRou
                 f"Content-Type is {content_type[:60]!r}; send multipart/form-data ({_EXAMPLE}), "
                 "or the image itself as image/* or application/octet-stream",
             )
-        async with admission.body(request, limits.max_bytes + _BYTES_BESIDE_IMAGE) as body:
+        async with intake.body(request, limits.max_bytes + _BYTES_BESIDE_IMAGE) as body:
             query = request.scope["query_string"]
             image, asked = await to_thread(_read, body, content_type, query)
             with images.naming(image.file_name or image.content):

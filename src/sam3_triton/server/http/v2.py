@@ -12,7 +12,7 @@ from sam3_triton.errors import ServerUnavailable
 from sam3_triton.protocol.kserve import JSON_LENGTH
 from sam3_triton.server.http import infer_body
 from sam3_triton.server.http.backend import Backend
-from sam3_triton.server.http.intake import NOT_READY, Admission, while_wanted
+from sam3_triton.server.http.intake import NOT_READY, Intake, while_wanted
 from sam3_triton.server.http.statuses import documented
 from sam3_triton.server.http.upstream import Upstream
 
@@ -23,7 +23,7 @@ _INFER_BODY = {
 }
 
 
-def routes(backend: Backend, upstream: Upstream, admission: Admission) -> APIRouter:
+def routes(backend: Backend, upstream: Upstream, intake: Intake) -> APIRouter:
     router = APIRouter(tags=["Triton"], default_response_class=Response)  # health has no body
     reader = ThreadPoolExecutor(1, "json")  # one, since JSON takes many times its size to read
     failures = documented(400, 401, 404, 503)
@@ -69,7 +69,7 @@ def routes(backend: Backend, upstream: Upstream, admission: Admission) -> APIRou
     async def infer(request: Request) -> Response:
         """Run a model on tensors, given as JSON or with Triton's binary extension."""
         path = _model_path(request) + "/infer"
-        async with admission.body(request, infer_body.size_limit(backend.limits)) as body:
+        async with intake.body(request, infer_body.size_limit(backend.limits)) as body:
             head, tensors = infer_body.split(body, request.headers.get(JSON_LENGTH))
             arguments = head, len(tensors), request.state.request_id
             if len(head) > _INLINE_BYTES:

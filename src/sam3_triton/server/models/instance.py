@@ -1,5 +1,7 @@
 """What every model does first: check its surroundings, read its settings, pick its device."""
 
+import ctypes
+import itertools
 import logging
 import os
 import re
@@ -41,3 +43,22 @@ def select(device: torch.device) -> None:
 def _device(arguments: Mapping[str, str]) -> torch.device:
     named = re.match(rf"{GPU_GROUP}(\d+)", arguments["model_instance_name"])
     return torch.device("cuda", int(named[1] if named else arguments["model_instance_device_id"]))
+
+
+_BATCHES = 200  # between trims; the request after one pays for fresh pages
+
+
+class Heap:
+    def __init__(self) -> None:
+        self._trim = getattr(ctypes.CDLL(None), "malloc_trim", None)
+        self._batches = itertools.count(1)
+
+    def used(self) -> None:
+        """Without this, the process would stay as large as its worst moment."""
+        if not next(self._batches) % _BATCHES:
+            self.trim()
+
+    def trim(self) -> None:
+        torch.cuda.empty_cache()
+        if self._trim:
+            self._trim(0)

@@ -15,7 +15,7 @@ from sam3_triton.workflows.classes.forms import read_phrases
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff\ufffe\uffff]")
 
 
-class Entry(NamedTuple):
+class ClassPrompt(NamedTuple):
     name: str
     prompt: Prompt
     origin: str = ""  # its file and line, for errors
@@ -25,7 +25,7 @@ class Entry(NamedTuple):
 class Classes:
     """Prompts, each under a class's name. Classes are numbered as their names first appear."""
 
-    entries: tuple[Entry, ...]
+    entries: tuple[ClassPrompt, ...]
 
     def __post_init__(self) -> None:
         _check(self.entries)
@@ -45,13 +45,13 @@ class Classes:
             named = [(name, p) for name, prompts in classes.items() for p in as_prompts(prompts)]
         else:
             named = [(prompt.label, prompt) for prompt in as_prompts(classes)]
-        return cls(tuple(Entry(name, prompt) for name, prompt in named))
+        return cls(tuple(ClassPrompt(name, prompt) for name, prompt in named))
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Classes":
         """Read YAML (.yaml or .yml), JSON (.json), or any other file as one class a line."""
         entries = tuple(
-            Entry(name, Prompt(phrase.text, conf=conf), phrase.origin)
+            ClassPrompt(name, Prompt(phrase.text, conf=conf), phrase.origin)
             for name, phrase, conf in read_phrases(Path(path))
         )
         if not entries:
@@ -72,8 +72,8 @@ class Classes:
 ClassesLike = Classes | os.PathLike[str] | Mapping[str, Prompts] | Prompts
 
 
-def _check(entries: Iterable[Entry]) -> None:
-    owners: dict[str, Entry] = {}
+def _check(entries: Iterable[ClassPrompt]) -> None:
+    owners: dict[str, ClassPrompt] = {}
     for entry in entries:
         where = f"{entry.origin}: " if entry.origin else ""
         if not isinstance(entry.name, str) or not entry.name.strip():

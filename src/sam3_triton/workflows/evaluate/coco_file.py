@@ -18,7 +18,7 @@ from sam3_triton.workflows.evaluate.dataset import (
     Annotation,
     Dataset,
     Key,
-    Picture,
+    ScoredImage,
     Size,
     mask_box,
     upright_box,
@@ -103,12 +103,12 @@ def _size(width: Any, height: Any) -> Size | None:
     return size if min(size) > 0 else None
 
 
-def _images(entries: list[Any], path: Path) -> dict[Key, Picture]:
-    images: dict[Key, Picture] = {}
+def _images(entries: list[Any], path: Path) -> dict[Key, ScoredImage]:
+    images: dict[Key, ScoredImage] = {}
     for number, entry in enumerate(entries, 1):
         with _naming(f"{path}: image {number}"):
             size = _size(entry.get("width"), entry.get("height"))
-            images[_new_key(entry, images)] = Picture(str(_field(entry, *_NAME_FIELDS)), size)
+            images[_new_key(entry, images)] = ScoredImage(str(_field(entry, *_NAME_FIELDS)), size)
     return images
 
 
@@ -121,7 +121,11 @@ def _labels(entries: list[Any], path: Path) -> dict[Key, str]:
 
 
 def _objects(
-    entries: list[Any], images: dict[Key, Picture], labels: dict[Key, str], path: Path, scored: bool
+    entries: list[Any],
+    images: dict[Key, ScoredImage],
+    labels: dict[Key, str],
+    path: Path,
+    scored: bool,
 ) -> Iterator[Annotation]:
     largest = 0.0
     for number, entry in enumerate(entries, 1):

@@ -10,7 +10,7 @@ ANY_SIZE = (32_768, 32_768)  # for polygons whose image's size nothing tells
 
 
 @dataclass
-class Picture:
+class ScoredImage:
     name: str
     size: Size | None  # None until the image's file, or the other data set, tells
     file: Path | None = None
@@ -28,7 +28,7 @@ class Annotation:
 
 @dataclass(frozen=True)
 class Dataset:
-    images: dict[Key, Picture]
+    images: dict[Key, ScoredImage]
     labels: dict[Key, str]
     objects: Iterable[Annotation]  # read once, and late: a polygon's mask needs its image's size
     warnings: list[str] = field(default_factory=list)

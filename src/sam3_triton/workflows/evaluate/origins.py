@@ -7,8 +7,8 @@ from pathlib import Path
 
 from sam3_triton.errors import Sam3Error
 from sam3_triton.workflows.evaluate.dataset import Dataset, Key
-from sam3_triton.workflows.label.checksums import file_checksum
 from sam3_triton.workflows.label.database import STATE_FOLDER, Database
+from sam3_triton.workflows.label.written import file_checksum
 
 Origins = dict[Key, tuple[str, int]]  # the hash of each image's source file, and its page
 

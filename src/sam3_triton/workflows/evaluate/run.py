@@ -12,14 +12,14 @@ from sam3_triton.request import Segmenter
 from sam3_triton.workflows.classes import Classes, ClassesLike
 from sam3_triton.workflows.evaluate import paths
 from sam3_triton.workflows.evaluate.coco_file import read_coco
-from sam3_triton.workflows.evaluate.dataset import Annotation, Dataset, Key, Picture, Size, some
+from sam3_triton.workflows.evaluate.dataset import Annotation, Dataset, Key, ScoredImage, Size, some
 from sam3_triton.workflows.evaluate.origins import Origins, origins, same_pictures
 from sam3_triton.workflows.evaluate.scores import PER_IMAGE, Evaluation, score
 from sam3_triton.workflows.evaluate.truth import Crowds, measure, open_truth, true_objects
 from sam3_triton.workflows.label.labeller import (
     CONCURRENCY,
+    Criteria,
     Labeller,
-    Settings,
     Unusable,
     check_whole,
     read_file,
@@ -110,10 +110,10 @@ def evaluate_model(
             "A classes file can give a class other phrases"
         )
     labeller = Labeller(
-        segmenter, Settings(chosen, conf, one_label, min_area, None, tile), concurrency
+        segmenter, Criteria(chosen, conf, one_label, min_area, None, tile), concurrency
     )
 
-    def attempt(image: Picture) -> Detections | str:
+    def attempt(image: ScoredImage) -> Detections | str:
         assert image.file is not None
         try:
             answer = labeller.label(read_file(image.file))

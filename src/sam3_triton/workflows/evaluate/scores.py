@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from sam3_triton.workflows.evaluate.dataset import ANY_SIZE, Annotation, Key, Picture
+from sam3_triton.workflows.evaluate.dataset import ANY_SIZE, Annotation, Key, ScoredImage
 
 PER_IMAGE = 100  # objects of one class that count in one image, as in COCO
 
@@ -55,7 +55,7 @@ class _Tally(NamedTuple):
 
 
 def score(
-    images: Mapping[Key, Picture],
+    images: Mapping[Key, ScoredImage],
     wanted: Sequence[Annotation],
     found: Sequence[Annotation],
     labels: Sequence[str],
@@ -75,7 +75,7 @@ def score(
 
 
 def _tally(
-    images: Mapping[Key, Picture],
+    images: Mapping[Key, ScoredImage],
     wanted: list[Annotation],
     found: list[Annotation],
     with_masks: bool,
@@ -106,7 +106,7 @@ def _tally(
     return _Tally(objects, ap.get("bbox"), ap.get("segm"), scores, hits)
 
 
-def _indexed(images: Mapping[Key, Picture], objects: Sequence[Annotation]) -> Any:
+def _indexed(images: Mapping[Key, ScoredImage], objects: Sequence[Annotation]) -> Any:
     """Everything is numbered anew from 1: pycocotools takes a match with id 0 for no match."""
     from pycocotools.coco import COCO
 

@@ -12,7 +12,7 @@ from PIL import ExifTags, Image
 from sam3_triton.errors import InvalidInput
 from sam3_triton.images import decode
 from sam3_triton.workflows.evaluate.coco_file import read_coco
-from sam3_triton.workflows.evaluate.dataset import Annotation, Dataset, Picture, Size
+from sam3_triton.workflows.evaluate.dataset import Annotation, Dataset, ScoredImage, Size
 from sam3_triton.workflows.evaluate.yolo_folder import DESCRIPTIONS, read_yolo
 from sam3_triton.workflows.label.labeller import LOCAL_LIMITS, Unusable, read_file
 
@@ -42,7 +42,7 @@ def _is_apart(folder: Path) -> bool:
     return folder.name == "labels" and (folder.parent / "images").is_dir()
 
 
-def measure(images: Iterable[Picture]) -> dict[str, str]:
+def measure(images: Iterable[ScoredImage]) -> dict[str, str]:
     """Take the sizes that are not known from the files. Returns why any could not be read."""
     faults = {}
     for image in images:

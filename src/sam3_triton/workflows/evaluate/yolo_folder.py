@@ -17,7 +17,7 @@ from sam3_triton.workflows.evaluate.dataset import (
     Annotation,
     Dataset,
     Key,
-    Picture,
+    ScoredImage,
     Size,
     mask_box,
     some,
@@ -51,7 +51,7 @@ def read_yolo(path: Path, root: Path, split: str | None) -> Dataset:
         for name, node in places.items()
         if split in (None, name)
     } or {"folder": _images_in(root / "images" if (root / "images").is_dir() else root)}
-    images: dict[Key, Picture] = {}
+    images: dict[Key, ScoredImage] = {}
     warnings, bare = [], []
     for name, files in splits.items():
         if not any(_label_file(file).exists() for file in files):
@@ -59,7 +59,7 @@ def read_yolo(path: Path, root: Path, split: str | None) -> Dataset:
             continue
         for file in files:
             key = Path(os.path.relpath(file, root)).as_posix()
-            images[key] = Picture(key, None, file)
+            images[key] = ScoredImage(key, None, file)
             if not _label_file(file).exists():
                 bare.append(key)
     if bare:
@@ -112,7 +112,7 @@ def _label_file(image: Path) -> Path:
 
 
 def _objects(
-    images: dict[Key, Picture], labels: dict[Key, str], pose: bool
+    images: dict[Key, ScoredImage], labels: dict[Key, str], pose: bool
 ) -> Iterator[Annotation]:
     for key, image in images.items():
         if not (image.size and image.file and (path := _label_file(image.file)).exists()):

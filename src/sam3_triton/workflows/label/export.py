@@ -11,9 +11,8 @@ from typing import Any
 from sam3_triton.workflows.label import layout, review
 from sam3_triton.workflows.label.formats.base import Item, Writer
 from sam3_triton.workflows.label.inventory import Inventory
-from sam3_triton.workflows.label.labelled import Labelled
 from sam3_triton.workflows.label.labeller import Unusable
-from sam3_triton.workflows.label.store import Entry
+from sam3_triton.workflows.label.store import Entry, Labelled
 from sam3_triton.workflows.label.summary import Summary
 from sam3_triton.workflows.label.written import File
 

@@ -1,12 +1,12 @@
 """Bringing the stored images up to date with the folder, before the model is asked."""
 
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from sam3_triton.workflows.label import layout, matching, sources, splits
+from sam3_triton.workflows.label import layout, sources, splits
 from sam3_triton.workflows.label.darkroom import Darkroom
 from sam3_triton.workflows.label.labeller import Labeller, Unusable
 from sam3_triton.workflows.label.sources import Page, Source
@@ -63,8 +63,8 @@ class Inventory:
 
     def restart(self, found: Sequence[Source]) -> None:
         """Forget everything. A copy that is all that is left of its image is set aside."""
-        pairs = matching.match(self.entries, found).items()
-        safe = {e for s, e in pairs if matching.is_same_picture(e, s) and e.content == e.version}
+        pairs = match(self.entries, found).items()
+        safe = {e for s, e in pairs if is_same_picture(e, s) and e.content == e.version}
         for entry in self.entries:
             if entry not in safe:
                 self.store.written.retire(entry.id, layout.KINDS)
@@ -72,7 +72,7 @@ class Inventory:
         self.entries = []
 
     def update(self, found: Sequence[Source]) -> None:
-        pairs = matching.match(self.entries, found)
+        pairs = match(self.entries, found)
         with self.store.database.transaction():
             present = set(pairs.values())
             for entry in self.entries:
@@ -81,7 +81,7 @@ class Inventory:
                 if (matched := pairs.get(source)) is None:
                     self.entries.append(self.store.add(source))
                 else:
-                    matched.follow(source, matching.is_same_picture(matched, source))
+                    matched.follow(source, is_same_picture(matched, source))
             self._save()
         self._forget([entry for entry in self.entries if not entry.stamp and not entry.version])
 
@@ -175,3 +175,52 @@ class Inventory:
     def _save(self) -> None:
         for entry in self.entries:
             self.store.save(entry)
+
+
+Key = Callable[[Entry | Source], Hashable]
+_SAME_PICTURE: tuple[Key, ...] = (  # the surest first
+    lambda image: (image.name, image.page, image.content),
+    lambda image: image.pixels and (image.name, image.pixels),  # only its metadata has changed
+    lambda image: (image.name.rpartition("/")[2], image.page, image.content),  # moved
+    lambda image: (image.page, image.content),  # renamed
+    lambda image: image.pixels,
+    lambda image: image.version and (image.page, image.version),  # back from being damaged
+)
+
+
+def match(entries: Sequence[Entry], sources: Sequence[Source]) -> dict[Source, Entry]:
+    """A source that is not in the result is new."""
+    pairs: dict[Source, Entry] = {}
+    free = sorted(entries, key=lambda entry: not entry.stamp)  # those last seen come first
+    for key in _SAME_PICTURE:
+        free = _pair(free, sources, key, pairs)
+    # A new picture under a known name is an edit. Not so if the name has stood empty, or most of
+    # the folder was emptied and filled again: cameras and frame grabbers use their names over.
+    free = [entry for entry in free if entry.stamp]
+    edited = dict(pairs)
+    _pair(free, sources, lambda image: (image.name, image.page), edited)
+    changed = {source.name for source in edited if source not in pairs}
+    if len(changed) <= len({source.name for source in pairs}) or len({e.name for e in free}) == 1:
+        return edited
+    return pairs
+
+
+def is_same_picture(entry: Entry, source: Source) -> bool:
+    if entry.pixels and entry.pixels == source.pixels:
+        return True
+    return (entry.page, entry.content) == (source.page, source.content)
+
+
+def _pair(
+    entries: list[Entry], sources: Sequence[Source], key: Key, pairs: dict[Source, Entry]
+) -> list[Entry]:
+    """Add to `pairs`, and return the entries that are left."""
+    waiting: dict[Hashable, list[Entry]] = defaultdict(list)
+    for entry in reversed(entries):
+        if value := key(entry):
+            waiting[value].append(entry)
+    for source in sources:
+        if source not in pairs and (candidates := waiting.get(key(source))):
+            pairs[source] = candidates.pop()
+    taken = set(pairs.values())
+    return [entry for entry in entries if entry not in taken]

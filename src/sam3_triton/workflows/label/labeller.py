@@ -43,7 +43,7 @@ class Unusable(Exception):
 
 
 @dataclass(frozen=True)
-class Settings:
+class Criteria:
     """Everything but the model that decides which objects an image has."""
 
     classes: Classes
@@ -84,7 +84,7 @@ class Settings:
 @dataclass
 class Labeller:
     segmenter: Segmenter
-    settings: Settings
+    settings: Criteria
     concurrency: int = CONCURRENCY
     model: ModelInfo = field(init=False)
 

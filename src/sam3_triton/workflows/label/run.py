@@ -18,10 +18,10 @@ from sam3_triton.workflows.label.database import STATE_FOLDER
 from sam3_triton.workflows.label.export import Export, Progress
 from sam3_triton.workflows.label.files import Walk, find_images, no_images
 from sam3_triton.workflows.label.formats import WRITERS, Format
-from sam3_triton.workflows.label.formats.base import Dataset
+from sam3_triton.workflows.label.formats.base import Destination
 from sam3_triton.workflows.label.formats.pictures import Overlays
 from sam3_triton.workflows.label.inventory import Inventory
-from sam3_triton.workflows.label.labeller import CONCURRENCY, Labeller, Settings, check_whole
+from sam3_triton.workflows.label.labeller import CONCURRENCY, Criteria, Labeller, check_whole
 from sam3_triton.workflows.label.store import Store
 from sam3_triton.workflows.label.summary import Summary
 from sam3_triton.workflows.label.written import in_the_way
@@ -58,7 +58,7 @@ def label_folder(
     """
     started = time.perf_counter()
     folder, output = Path(folder), Path(output)
-    settings = Settings(Classes.of(classes), conf, one_label, min_area, max_detections, tile)
+    settings = Criteria(Classes.of(classes), conf, one_label, min_area, max_detections, tile)
     _check_format(format, val)
     check_whole("review", review, 0, 2000)
     check_whole("concurrency", concurrency, 1, 256)
@@ -69,7 +69,7 @@ def label_folder(
     decodes = overlays or copy_images or is_yolo or format == "png"
     labeller = Labeller(segmenter, settings, _affordable(concurrency, folder, walk, decodes))
     model = Path(labeller.model.checkpoint).name
-    dataset = Dataset(class_names, model, folder.resolve(), copy_images or is_yolo)
+    dataset = Destination(class_names, model, folder.resolve(), copy_images or is_yolo)
     writers = [WRITERS[format](dataset), *[Overlays(dataset)] * overlays]
     targets = ["summary.json", "review.html", *(name for w in writers for name in w.targets)]
     described = settings.describe(labeller.model)

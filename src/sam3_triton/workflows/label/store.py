@@ -1,18 +1,15 @@
-"""What a run keeps: its settings, every image that it has met, and their answers.
-
-Answers are appended to `results.bin` and indexed in SQLite, with a checksum. One that a kill or
-a power cut left incomplete is asked for again.
-"""
+"""What a run keeps: its settings, every image that it has met, and their answers."""
 
 import json
 import os
-import threading
-import zlib
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
+from sam3_triton.detections import Detections
 from sam3_triton.errors import InvalidInput
 from sam3_triton.workflows.label import schema
 from sam3_triton.workflows.label.database import Database
@@ -53,19 +50,15 @@ class Store:
     """Safe across threads. Only one process can have it open."""
 
     def __init__(self, output: Path) -> None:
-        self._lock = threading.Lock()
         with ExitStack() as stack:
             self.database = database = Database(output)
             stack.callback(database.close)
             database.lock()
             self.written = stack.enter_context(Written(database).sweeping())
             schema.prepare(database)
-            self._results = (database.folder / "results.bin").open("a+b")
             self._opened = stack.pop_all()
 
     def close(self) -> None:
-        with suppress(OSError):  # a full disk has been reported already
-            self._results.close()
         self._opened.close()
 
     def adopt(self, folder: Path, settings: dict[str, Any]) -> None:
@@ -90,7 +83,7 @@ class Store:
         with self.database.transaction():
             for table in ("answers", "images", "facts", "sqlite_sequence"):
                 self.database.ask(f"DELETE FROM {table}")
-        self._results.truncate(0)
+        self.database.ask("VACUUM")
 
     def entries(self) -> list[Entry]:
         rows = self.database.ask("SELECT * FROM images ORDER BY id")
@@ -111,26 +104,14 @@ class Store:
         self.database.ask("DELETE FROM images WHERE id = ?", entry.id)
 
     def answer(self, entry: Entry) -> bytes | None:
-        query = "SELECT start, length, checksum FROM answers WHERE image = ?"
-        for start, length, checksum in self.database.ask(query, entry.id):
-            with self._lock:
-                self._results.seek(start)
-                data = self._results.read(length)
-            if zlib.crc32(data) == checksum:
-                return data
-        return None
+        rows = self.database.ask("SELECT answer FROM answers WHERE image = ?", entry.id)
+        return rows[0][0] if rows else None
 
     def put(self, entry: Entry, answer: bytes) -> None:
-        with self._lock:
-            start = self._results.seek(0, os.SEEK_END)
-            self._results.write(answer)
-            self._results.flush()
-        row = (entry.id, start, len(answer), checksum := zlib.crc32(answer))
-        same = "SELECT 1 FROM answers WHERE image = ? AND checksum = ?"
         with self.database.transaction():
-            if not self.database.ask(same, entry.id, checksum):
+            if self.answer(entry) != answer:
                 entry.first_object = None
-            self.database.ask("REPLACE INTO answers VALUES (?, ?, ?, ?)", *row)
+            self.database.ask("REPLACE INTO answers VALUES (?, ?)", entry.id, answer)
             self.save(entry)
 
     def number_objects(self, entry: Entry, count: int) -> int:
@@ -158,3 +139,43 @@ def _differences(before: dict[str, Any], now: dict[str, Any]) -> list[str]:
         was, is_now = (json.dumps(value, ensure_ascii=False) for value in (old, new))
         changes.append(f"{key} was {was} and is now {is_now}")
     return changes
+
+
+@dataclass(frozen=True, eq=False)
+class Labelled:
+    found: Detections  # its prompts are the classes
+    areas: list[int]  # [objects]; kept, since counting them again would read every mask
+    turned: bool  # a JPEG that is not stored upright
+
+    def to_bytes(self) -> bytes:
+        """A line of JSON, then a line for each mask. Part of the stored run's format."""
+        found = self.found
+        header = {
+            "width": found.width,
+            "height": found.height,
+            "boxes": found.boxes.tolist(),
+            "scores": found.scores.tolist(),
+            "classes": found.prompt_indexes.tolist(),
+            "best_scores": found.best_scores.tolist(),
+            "areas": self.areas,
+            "turned": self.turned,
+            "warnings": found.warnings,
+        }
+        return "\n".join([json.dumps(header), *(found.rles or ())]).encode()
+
+    @classmethod
+    def from_bytes(cls, data: bytes, class_names: list[str]) -> "Labelled":
+        first, *rles = data.decode().split("\n")
+        header = json.loads(first)
+        found = Detections(
+            header["width"],
+            header["height"],
+            np.array(header["boxes"], np.float32).reshape(-1, 4),
+            np.array(header["scores"], np.float32),
+            np.array(header["classes"], np.int32),
+            class_names,
+            np.array(header["best_scores"], np.float32),
+            rles,
+            warnings=header["warnings"],
+        )
+        return cls(found, header["areas"], header["turned"])

@@ -7,14 +7,14 @@ import logging
 import os
 import threading
 import uuid
+import zlib
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path, PurePosixPath
-from typing import BinaryIO, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 from sam3_triton.errors import InvalidInput
 from sam3_triton.outputs import replacing
-from sam3_triton.workflows.label.checksums import Summing, file_checksum
 from sam3_triton.workflows.label.database import Database
 from sam3_triton.workflows.label.layout import COPIES, FOLDERS, YOLO_IMAGES
 
@@ -210,3 +210,38 @@ def in_the_way(path: Path) -> InvalidInput:
 
 def _version(file: File) -> str:
     return (file.stamp or "").partition(" ")[0]
+
+
+def checksum(data: bytes) -> str:
+    return f"{zlib.crc32(data):08x}"
+
+
+def file_checksum(path: Path) -> str:
+    total = 0
+    with path.open("rb") as file:
+        while block := file.read(1 << 16):
+            total = zlib.crc32(block, total)
+    return f"{total:08x}"
+
+
+class Summing(io.RawIOBase):
+    """Sums what is written, so that a run does not end by reading all its output again.
+
+    It cannot seek and has no `fileno`: either would let a writer get past the sum.
+    """
+
+    def __init__(self, file: io.FileIO) -> None:
+        self._file = file
+        self._sum = 0
+
+    @property
+    def checksum(self) -> str:
+        return f"{self._sum:08x}"
+
+    def writable(self) -> bool:
+        return True
+
+    def write(self, data: Any) -> int:
+        count = self._file.write(data)
+        self._sum = zlib.crc32(data[:count], self._sum)
+        return count

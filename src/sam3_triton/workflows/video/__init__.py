@@ -1,5 +1,5 @@
 """Objects in a video, frame by frame, with ids. Needs the `video` extra."""
 
-from sam3_triton.workflows.video.run import Sampling, Summary, TrackedFrame, annotate, track
+from sam3_triton.workflows.video.run import Sampling, TrackedFrame, VideoSummary, annotate, track
 
-__all__ = ["Sampling", "Summary", "TrackedFrame", "annotate", "track"]
+__all__ = ["Sampling", "TrackedFrame", "VideoSummary", "annotate", "track"]

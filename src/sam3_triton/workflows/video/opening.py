@@ -10,7 +10,7 @@ from pathlib import Path
 from sam3_triton.errors import InvalidInput
 from sam3_triton.workflows.video import stills
 from sam3_triton.workflows.video.frame import Frame
-from sam3_triton.workflows.video.source import Source
+from sam3_triton.workflows.video.source import VideoSource
 from sam3_triton.workflows.video.stream import Stream
 
 Location = str | os.PathLike[str]
@@ -20,7 +20,7 @@ _WEB_SCHEMES = ("http", "https")
 _USUAL_FPS = 25
 
 
-def open_source(location: Location, fps: float | None = None) -> Source:
+def open_source(location: Location, fps: float | None = None) -> VideoSource:
     location = os.fspath(location)
     if files := _frames(location):
         return stills.open_files(location, files, fps or _USUAL_FPS)

@@ -13,7 +13,7 @@ from sam3_triton import outputs
 from sam3_triton.errors import Sam3Error
 from sam3_triton.workflows.video.drafts import Drafts
 from sam3_triton.workflows.video.frame import Frame
-from sam3_triton.workflows.video.source import Source
+from sam3_triton.workflows.video.source import VideoSource
 from sam3_triton.workflows.video.writer import VideoWriter
 
 
@@ -21,7 +21,7 @@ class Results:
     """Only a whole result replaces a file. A partial one is kept if it can be read."""
 
     def __init__(
-        self, source: Source, output: Path | None, lines: Path | TextIO | None, audio: bool
+        self, source: VideoSource, output: Path | None, lines: Path | TextIO | None, audio: bool
     ) -> None:
         self.warnings: list[str] = []
         self._live, self._output = source.live, output

@@ -25,7 +25,7 @@ from sam3_triton.workflows.video.box_tracker import Tracker
 from sam3_triton.workflows.video.frame import Frame
 from sam3_triton.workflows.video.opening import Location, input_files, open_source
 from sam3_triton.workflows.video.results import Results
-from sam3_triton.workflows.video.source import Source
+from sam3_triton.workflows.video.source import VideoSource
 from sam3_triton.workflows.video.writer import SUFFIXES
 
 VERSION = 1  # of a line of JSON
@@ -72,7 +72,7 @@ class TrackedFrame:
 
 
 @dataclass
-class Summary:
+class VideoSummary:
     live: bool
     length: float | None  # seconds in the source, if it says
     seconds: float = 0.0  # done so far
@@ -113,9 +113,9 @@ def annotate(
     blur: bool = False,
     audio: bool = True,
     stop: threading.Event | None = None,
-    progress: Callable[[Summary], object] = lambda summary: None,
+    progress: Callable[[VideoSummary], object] = lambda summary: None,
     **options: Any,
-) -> Summary:
+) -> VideoSummary:
     """Write an MP4 to `output` and JSON Lines to `lines`. Setting `stop` ends both cleanly.
 
     A partial result replaces no file: where `out.mp4` exists, it is left as `out.partial.mp4`.
@@ -128,7 +128,7 @@ def annotate(
         closing(open_source(source, sampling.fps)) as video,
         closing(_follow(video, ask, sampling, stop or threading.Event())) as steps,
     ):
-        summary = Summary(video.live, video.seconds)
+        summary = VideoSummary(video.live, video.seconds)
         results, whole = Results(video, output, text, audio), False
         try:
             for item, tracked in steps:
@@ -172,7 +172,7 @@ def _asker(
 
 
 def _follow(
-    video: Source,
+    video: VideoSource,
     ask: Callable[[Image.Image], Detections],
     sampling: Sampling,
     stop: threading.Event,
@@ -237,7 +237,9 @@ class _Painter:
         return self._blurred
 
 
-def _count(summary: Summary, frame: Frame, tracked: TrackedFrame | None, video: Source) -> None:
+def _count(
+    summary: VideoSummary, frame: Frame, tracked: TrackedFrame | None, video: VideoSource
+) -> None:
     summary.frames += 1
     summary.seconds, summary.dropped = float(frame.time + frame.duration), video.dropped
     if tracked is None:

@@ -8,7 +8,7 @@ import av
 import numpy as np
 
 from sam3_triton.workflows.video.clock import LONGEST_PAUSE
-from sam3_triton.workflows.video.source import Source
+from sam3_triton.workflows.video.source import VideoSource
 
 _STEADY = ("aac", "alac")  # a track's header fixes their format
 _CHANGEABLE = ("mp3", "ac3", "eac3")  # each packet states its own, and MP4 allows only one
@@ -21,7 +21,7 @@ _IN_STEP = _RATE // 25  # samples by which sound may be early or late
 class CopiedSound:
     damaged = 0
 
-    def __init__(self, container: Any, source: Source) -> None:
+    def __init__(self, container: Any, source: VideoSource) -> None:
         self._container = container
         self._track = container.add_stream_from_template(source.audio)
         self._last_dts: int | None = None
@@ -41,7 +41,7 @@ class CopiedSound:
 class EncodedSound:
     """Follows changes of codec, rate and channels, and fills gaps with silence."""
 
-    def __init__(self, container: Any, source: Source) -> None:
+    def __init__(self, container: Any, source: VideoSource) -> None:
         self.damaged = 0  # packets
         self._container = container
         self._layout = {1: "mono", 6: "5.1"}.get(source.audio.channels, "stereo")
@@ -100,7 +100,7 @@ class EncodedSound:
         self._container.mux(self._track.encode(sound))
 
 
-def add_sound(container: Any, source: Source) -> CopiedSound | EncodedSound:
+def add_sound(container: Any, source: VideoSource) -> CopiedSound | EncodedSound:
     codec = source.audio.codec_context.codec.canonical_name
     if codec in _CHANGEABLE:
         fits = source.is_mp4 and source.audio.rate >= _LEAST_MP3_RATE

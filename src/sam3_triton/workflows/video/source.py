@@ -14,7 +14,7 @@ Item = Frame | av.Packet  # a picture, or a piece of sound
 _SOUND_LAG = 6  # seconds by which a file's sound may come after its picture
 
 
-class Source(ABC):
+class VideoSource(ABC):
     """An open video. `faults` says, once it has been read, what was wrong with it."""
 
     live = False

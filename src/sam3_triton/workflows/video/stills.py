@@ -16,7 +16,7 @@ from sam3_triton.images.headers import declared_size
 from sam3_triton.limits import Limits
 from sam3_triton.outputs import PICTURE_SUFFIXES
 from sam3_triton.workflows.video.frame import Frame, Layout
-from sam3_triton.workflows.video.source import Source
+from sam3_triton.workflows.video.source import VideoSource
 
 _SUFFIXES = (*PICTURE_SUFFIXES, ".gif", ".avif", ".heic", ".heif")
 _PLACEHOLDER = re.compile(r"%\d*d")  # as in FFmpeg's `frames/%04d.jpg`
@@ -25,7 +25,7 @@ _NUMBER = re.compile(r"\d+")
 Pictures = Generator[tuple[Image.Image, Fraction], None, None]  # each with its duration
 
 
-class Stills(Source):
+class Stills(VideoSource):
     def __init__(
         self, name: str, pictures: Pictures, rate: Fraction, seconds: float | None
     ) -> None:

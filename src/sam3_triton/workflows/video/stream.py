@@ -12,13 +12,13 @@ from sam3_triton.errors import InvalidInput, Sam3Error
 from sam3_triton.workflows.video import colour
 from sam3_triton.workflows.video.clock import Clock
 from sam3_triton.workflows.video.frame import Frame, Layout
-from sam3_triton.workflows.video.source import Item, Source
+from sam3_triton.workflows.video.source import Item, VideoSource
 
 TIMEOUT = 10.0  # seconds that a stream may stay silent
 _EXACT_LENGTH = {"mp4", "matroska"}  # containers whose stated duration is no estimate
 
 
-class Stream(Source):
+class Stream(VideoSource):
     def __init__(self, name: str, target: str, live: bool | None, **how: Any) -> None:
         """`live` is None where only the source can tell."""
         # Or, in joined MPEG-TS recordings, tracks that are numbered anew would be passed over.

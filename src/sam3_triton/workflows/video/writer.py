@@ -12,7 +12,7 @@ from PIL import Image
 from sam3_triton.workflows.video import colour
 from sam3_triton.workflows.video.frame import Frame
 from sam3_triton.workflows.video.sound import CopiedSound, EncodedSound, add_sound
-from sam3_triton.workflows.video.source import Source
+from sam3_triton.workflows.video.source import VideoSource
 
 SUFFIXES = (".mp4", ".m4v", ".mov")
 # A recording in fragments of a second still plays if the process is killed.
@@ -22,7 +22,7 @@ _LIVE_MUXING = {"movflags": "empty_moov", "frag_duration": "1000000", "flush_pac
 class VideoWriter:
     """Sound may be written once there is a frame."""
 
-    def __init__(self, path: Path, source: Source, audio: bool) -> None:
+    def __init__(self, path: Path, source: VideoSource, audio: bool) -> None:
         self._source, self._wants_sound = source, audio and source.audio is not None
         per_second = source.tick.denominator
         self._ticks = per_second if 1000 <= per_second <= 1_000_000 else 90_000

@@ -10,10 +10,9 @@ from typing import Any, BinaryIO, ClassVar
 from PIL import Image
 
 from sam3_triton.workflows.label import layout
-from sam3_triton.workflows.label.labelled import Labelled
 from sam3_triton.workflows.label.labeller import Unusable
 from sam3_triton.workflows.label.sources import Page
-from sam3_triton.workflows.label.store import Entry, Store
+from sam3_triton.workflows.label.store import Entry, Labelled, Store
 from sam3_triton.workflows.label.written import File, Written
 
 Add = Callable[[Any], None]
@@ -21,7 +20,7 @@ Fill = Callable[[BinaryIO], object]
 
 
 @dataclass(frozen=True)
-class Dataset:
+class Destination:
     class_names: list[str]
     model: str
     folder: Path  # of the input
@@ -53,7 +52,7 @@ class Writer:
     kinds: ClassVar[tuple[str, ...]] = ("images", "pages")  # of the files about one image
     targets: tuple[str, ...]  # the files and folders that it makes at the top of the output
 
-    def __init__(self, dataset: Dataset) -> None:
+    def __init__(self, dataset: Destination) -> None:
         self.dataset = dataset
 
     def prepare(self, item: Item) -> Any:

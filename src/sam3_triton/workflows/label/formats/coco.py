@@ -7,7 +7,14 @@ from contextlib import contextmanager
 from typing import Any
 
 from sam3_triton.masks import polygons
-from sam3_triton.workflows.label.formats.base import Add, Dataset, Item, JsonList, Writer, to_json
+from sam3_triton.workflows.label.formats.base import (
+    Add,
+    Destination,
+    Item,
+    JsonList,
+    Writer,
+    to_json,
+)
 from sam3_triton.workflows.label.formats.pictures import place_image
 from sam3_triton.workflows.label.store import Entry, Store
 
@@ -17,7 +24,7 @@ Prepared = tuple[Entry, dict[str, Any], list[tuple[dict[str, Any], bytes]]]  # o
 class Coco(Writer):
     owner = "coco"
 
-    def __init__(self, dataset: Dataset, as_polygons: bool) -> None:
+    def __init__(self, dataset: Destination, as_polygons: bool) -> None:
         super().__init__(dataset)
         self._as_polygons = as_polygons
         self.targets = ("annotations.json", *["images"] * dataset.copy_images)

@@ -15,7 +15,14 @@ from numpy.typing import NDArray
 from sam3_triton import draw
 from sam3_triton.detections import Detections
 from sam3_triton.errors import InvalidInput
-from sam3_triton.workflows.label.formats.base import Add, Dataset, Item, JsonList, Writer, to_json
+from sam3_triton.workflows.label.formats.base import (
+    Add,
+    Destination,
+    Item,
+    JsonList,
+    Writer,
+    to_json,
+)
 from sam3_triton.workflows.label.formats.pictures import place_image
 from sam3_triton.workflows.label.store import Store
 
@@ -27,7 +34,7 @@ _NOT_IN_XML = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]
 class LabelStudio(Writer):
     owner = "label-studio"
 
-    def __init__(self, dataset: Dataset, as_masks: bool) -> None:
+    def __init__(self, dataset: Destination, as_masks: bool) -> None:
         super().__init__(dataset)
         for name in dataset.class_names:
             if wrong := _NOT_IN_XML.search(name):

@@ -15,7 +15,7 @@ from sam3_triton.detections import Detections
 from sam3_triton.masks.spans import Spans
 from sam3_triton.workflows.label.formats.base import (
     Add,
-    Dataset,
+    Destination,
     Fill,
     Item,
     JsonList,
@@ -36,7 +36,7 @@ class PngMasks(Writer):
     owner = "png"
     kinds = (*Writer.kinds, "masks", "instances")
 
-    def __init__(self, dataset: Dataset) -> None:
+    def __init__(self, dataset: Destination) -> None:
         super().__init__(dataset)
         self.targets = ("masks.json", "masks", "instances", *["images"] * dataset.copy_images)
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from sam3_triton.detections import Detections
 from sam3_triton.masks import polygons
-from sam3_triton.workflows.label.formats.base import Add, Dataset, Item, Writer
+from sam3_triton.workflows.label.formats.base import Add, Destination, Item, Writer
 from sam3_triton.workflows.label.formats.pictures import copy_upright
 from sam3_triton.workflows.label.layout import YOLO_IMAGES, YOLO_LABELS
 from sam3_triton.workflows.label.store import Entry, Store
@@ -30,7 +30,7 @@ class Yolo(Writer):
     kinds = (YOLO_IMAGES, YOLO_LABELS)
     targets = ("data.yaml", "images", "labels")
 
-    def __init__(self, dataset: Dataset, as_polygons: bool) -> None:
+    def __init__(self, dataset: Destination, as_polygons: bool) -> None:
         super().__init__(dataset)
         self._lines = _polygon_lines if as_polygons else _box_lines
 

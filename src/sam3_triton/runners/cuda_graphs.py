@@ -12,7 +12,7 @@ from sam3_triton.kernels.branches import capture_stream
 T = TypeVar("T")
 
 
-class Graph(Generic[T]):
+class CudaGraph(Generic[T]):
     def __init__(self, graph: torch.cuda.CUDAGraph, outputs: T) -> None:
         self._graph, self._outputs = graph, outputs
 
@@ -34,7 +34,7 @@ class GraphPool:
         self._free = torch.Event(device)
         self._free.record()
 
-    def capture(self, function: Callable[[], T]) -> Graph[T]:
+    def capture(self, function: Callable[[], T]) -> CudaGraph[T]:
         self._stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(self._stream):
             function()  # compiles kernels and makes plans, which a capture must not
@@ -43,7 +43,7 @@ class GraphPool:
             outputs = function()
         # The first launch uploads the graph, and gives later captures real inputs.
         graph.replay()
-        return Graph(graph, outputs)
+        return CudaGraph(graph, outputs)
 
     @contextmanager
     def turn(self) -> Iterator[None]:
