@@ -3,9 +3,9 @@ from dataclasses import replace
 import numpy as np
 import pytest
 from support.labels import SHAPES
-from support.scenes import SCENES
+from support.scenes import SCENE, SCENES
 
-from sam3_triton import images
+from sam3_triton import Detections, InvalidInput, images
 
 
 @pytest.fixture(scope="module")
@@ -45,3 +45,24 @@ def test_to_supervision(found):
     assert (supervision.MaskAnnotator().annotate(pixels.copy(), theirs) != pixels).any()
     assert len(found["person"].to_supervision()) == 0
     assert replace(found, rles=None).to_supervision().mask is None
+
+
+def test_merged_answers_are_those_of_one_request(pipeline):
+    phrases = [["circle"], ["person"], ["ring", "square"]]
+    merged = Detections.merge(pipeline.segment(SCENE, each, semantic=True) for each in phrases)
+    wanted = pipeline.segment(SCENE, [phrase for each in phrases for phrase in each], semantic=True)
+    assert merged.prompt_labels == wanted.prompt_labels and len(merged.semantic_rles) == 4
+    assert merged.scores.tolist() == sorted(merged.scores, reverse=True)
+    np.testing.assert_allclose(merged.best_scores, wanted.best_scores, atol=1e-4)
+    for label in wanted.prompt_labels:
+        np.testing.assert_allclose(sorted(merged[label].areas), sorted(wanted[label].areas), atol=2)
+
+
+def test_answers_that_do_not_belong_together_are_not_merged(pipeline):
+    found = pipeline.segment(SCENE, "circle")
+    for others, message in [
+        ([replace(found, width=9)], "these have 2 sizes"),
+        ([replace(found, rles=None)], "only some of the answers have masks"),
+    ]:
+        with pytest.raises(InvalidInput, match=message):
+            Detections.merge([found, *others])

@@ -20,7 +20,12 @@ MAX_BYTES = 1_000_000
 
 @dataclass(frozen=True, eq=False)
 class Exemplar:
-    """Made by `Client.exemplar`. Pass it wherever a prompt goes."""
+    """Made by `Client.exemplar`. Pass it wherever a prompt goes.
+
+    >>> client.exemplar(demo.SAMPLE, Box(20, 20, 90, 90), "nut").save("nut.json")
+    >>> Exemplar.load("nut.json").label
+    'nut'
+    """
 
     label: str
     features: NDArray[np.float32] = field(repr=False)  # [boxes + 1, width]: geometry tokens

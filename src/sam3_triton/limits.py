@@ -12,6 +12,12 @@ LONGEST_SIDE = 65_535  # JPEG's own limit. Resizing and mask encoding grow with 
 
 @dataclass(frozen=True)
 class Limits:
+    """A server has its own. These are for what runs in this process.
+
+    >>> images.load(demo.SAMPLE, Limits(max_pixels=10**9)).mode
+    'RGB'
+    """
+
     max_bytes: int = 64_000_000  # of an encoded image
     max_pixels: int = 120_000_000
     max_prompts: int = 256

@@ -14,7 +14,11 @@ if TYPE_CHECKING:
 def load(
     checkpoint: str | ModelOptions = DEFAULT_CHECKPOINT, limits: Limits = Limits(), **options: Any
 ) -> "Pipeline":
-    """A `Pipeline`, which has `Client`'s methods. `options` are those of `ModelOptions`."""
+    """A `Pipeline`, which has `Client`'s methods. `options` are those of `ModelOptions`.
+
+    >>> load("demo", device="cpu").segment(demo.SAMPLE, "ring", max_detections=1).labels
+    ['ring']
+    """
     from sam3_triton.provision.prepare import provision
 
     if not isinstance(checkpoint, ModelOptions):

@@ -14,7 +14,11 @@ BOX_LABEL = "object"  # of what a prompt without text finds
 
 @dataclass(frozen=True)
 class Box:
-    """An example, in pixels of the upright image. A negative one says "not like this"."""
+    """An example, in pixels of the upright image. A negative one says "not like this".
+
+    >>> print(Box(10, 20, 80, 60, positive=False))
+    neg:10,20,80,60
+    """
 
     x: float
     y: float
@@ -57,7 +61,11 @@ class Box:
 
 @dataclass(frozen=True)
 class Prompt:
-    """One concept: a phrase, example boxes, or both. `conf` overrides the request's."""
+    """One concept: a phrase, example boxes, or both. `conf` overrides the request's.
+
+    >>> Prompt("ring", [Box(0, 0, 40, 40, positive=False)], conf=0.7).label
+    'ring'
+    """
 
     text: str = ""
     boxes: Sequence[Box] = ()

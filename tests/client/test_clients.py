@@ -18,11 +18,14 @@ from sam3_triton import (
     Box,
     Client,
     DeadlineExceeded,
+    InvalidImage,
     InvalidInput,
+    InvalidPrompt,
     Prompt,
     ServerUnavailable,
 )
 from sam3_triton.host.ports import free_ports
+from sam3_triton.workflows.tiles import segment_tiled
 
 
 @pytest.fixture(params=["grpc", "http"])
@@ -214,3 +217,32 @@ def test_an_empty_batch_is_refused_and_not_left_waiting(server):
     ):
         client.infer("pipeline", [empty], client_timeout=10)
     assert server.is_ready()
+
+
+def test_an_async_client_works_in_one_event_loop_after_another(url):
+    client = AsyncClient(url)
+    assert [len(asyncio.run(client.segment(SCENE, "circle"))) for _ in range(3)] == [3] * 3
+    asyncio.run(client.close())
+
+
+def test_tiles_are_an_option_of_every_segmenter(url, pipeline):
+    async def ask():
+        async with AsyncClient(url) as client:
+            return await client.segment(SCENE, "circle", tile=400, conf=0.6)
+
+    wanted = segment_tiled(pipeline, SCENE, "circle", 400, conf=0.6)
+    assert wanted.scores.tolist() != pipeline.segment(SCENE, "circle", conf=0.6).scores.tolist()
+    with Client(url) as client:
+        answers = [x.segment(SCENE, "circle", tile=400, conf=0.6) for x in (client, pipeline)]
+    for found in (*answers, asyncio.run(ask())):
+        np.testing.assert_allclose(found.boxes, wanted.boxes, atol=0.01)
+        np.testing.assert_allclose(found.scores, wanted.scores, atol=1e-4)
+
+
+def test_errors_keep_their_type_across_the_wire(url):
+    with Client(url) as client:
+        with pytest.raises(InvalidImage, match=r"^the image is damaged.*[^]]$"):
+            client.segment(b"no image", "circle")
+        with pytest.raises(InvalidPrompt, match=r"the limit is 30$") as caught:
+            client.segment(SCENE, ["circle", "ring " * 40 + "[overloaded]"])
+    assert caught.value.number == 2

@@ -19,4 +19,5 @@ def test_a_stage_that_will_not_load_steps_down_and_is_not_tried_on_the_next_star
             assert client.info().runtime == "torch" and len(client.segment(SCENE, "circle"))
             reason = next(x for x in server.log().splitlines() if f"onnx runtime {failed}" in x)
             assert "this stage will not load" in reason and "`sam3 retry`" in server.log()
+            assert "STEPPING DOWN to the torch runtime." in server.log().splitlines()
             assert server.log().count("onnx runtime failed") == 1

@@ -130,3 +130,9 @@ def test_a_report_from_before_there_were_other_references_still_opens():
     raw = Report(model, True, []).to_dict()
     del raw["reference"]
     assert Report.from_dict(raw).reference == "transformers"
+
+
+def test_a_changed_file_is_named_and_checked_even_in_fp32(quick, said, own_export):
+    corrupt(*[own_export / f"{DECODER}.onnx"] * 2, "pred_boxes", 0.9)
+    assert prepare(ModelOptions(str(own_export), device="cpu", max_batch=1)).verdict == "unverified"
+    assert "decoder.onnx was cut short or changed. Unless you changed it" in said.text

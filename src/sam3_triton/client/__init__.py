@@ -170,7 +170,11 @@ class Client(_BaseClient):
             return replace(self.run(request).exemplars[0], label=label)
 
     def run(self, request: Request, timeout: float | None = None) -> Detections:
-        """Send a request of any task."""
+        """Send a request of any task.
+
+        >>> client.run(DetectRequest.of(demo.SAMPLE, "ring", masks=False)).prompt_labels
+        ['ring']
+        """
         tensors, transport = compact.encode_request(request), self._transport
         ask = partial(transport.ask, tensors, os.urandom(8).hex())  # the id in the server's log
 

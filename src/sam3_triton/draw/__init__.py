@@ -54,6 +54,8 @@ def draw(
     `image` is the upright picture, as `images.load` gives it. `highlight` is the row of one object
     to stand out from the rest. With `ids`, each object shows its id and takes its colour from it.
     `in_place` draws on an RGB `image` itself, which saves the memory of a copy.
+
+    >>> draw(images.load(demo.SAMPLE), found).save("marked.png")
     """
     picture = _canvas(image, found, in_place)
     size = _text_size(found)
@@ -93,7 +95,10 @@ def draw(
 
 
 def blur(image: Image.Image, found: Detections) -> Image.Image:
-    """A copy of `image` with every object smeared: its mask and a margin, or else its box."""
+    """A copy of `image` with every object smeared: its mask and a margin, or else its box.
+
+    >>> blur(images.load(demo.SAMPLE), found["ring"]).save("blurred.png")
+    """
     picture = _canvas(image, found)
     for counts in found.semantic_rles or ():
         _smear_mask(picture, Spans.from_rle(counts, found.height))

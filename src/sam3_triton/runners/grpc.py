@@ -60,8 +60,10 @@ class GrpcModels(Runner):
 class GrpcRunner(GrpcModels):
     """The detector's stages, and what their configs say of the model.
 
-    >>> with GrpcRunner("localhost:8001") as stages:  # doctest: +SKIP
-    ...     features = stages.run("vision-encoder", {"images": torch.zeros(1, 3, 1008, 1008)})
+    >>> with GrpcRunner(split_url) as stages:
+    ...     images = torch.zeros(1, 3, stages.spec.image_size, stages.spec.image_size)
+    ...     len(stages.run("vision-encoder", {"images": images}))
+    4
     """
 
     def __init__(self, url: str = DEFAULT_URL, timeout: float = 120.0) -> None:

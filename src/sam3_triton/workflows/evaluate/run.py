@@ -36,7 +36,12 @@ def evaluate_file(
     crowds: Crowds = "auto",
     split: str | None = None,
 ) -> Evaluation:
-    """Score a COCO file with scores. Images are paired by file name, and classes by name."""
+    """Score a COCO file with scores. Images are paired by file name, and classes by name.
+
+    >>> _ = label_folder(client, "photos", ["circle"], "labels")
+    >>> evaluate_file("truth.json", "labels/annotations.json").classes["circle"].box_ap > 0.9
+    True
+    """
     check_whole("per_image", PER_IMAGE if per_image is None else per_image, 1)
     wanted = open_truth(Path(truth), split)
     skipped = measure(wanted.images.values())
@@ -93,6 +98,9 @@ def evaluate_model(
     """Label the truth's images, which are in `images` or else beside it, and score the result.
 
     Without `classes`, the name of each class that has objects is its phrase.
+
+    >>> evaluate_model(client, "truth.json", "photos").overall.box_ap > 0.9
+    True
     """
     check_whole("per_image", PER_IMAGE if per_image is None else per_image, 1)
     wanted = open_truth(Path(truth), split)

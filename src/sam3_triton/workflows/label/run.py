@@ -55,6 +55,9 @@ def label_folder(
     """Label every image under `folder`, or go on with the run that `output` holds.
 
     The options are those of `sam3 label`. Files that cannot be read are in `Summary.skipped`.
+
+    >>> list(label_folder(client, "photos", ["ring"], "rings", format="yolo").objects)
+    ['ring']
     """
     started = time.perf_counter()
     folder, output = Path(folder), Path(output)

@@ -34,7 +34,10 @@ _MOST_WAITING = 128  # frames and audio packets held back behind a frame that is
 
 @dataclass(frozen=True)
 class Sampling:
-    """Which frames the model sees, and how."""
+    """Which frames the model sees, and how.
+
+    >>> every_fifth_for_a_minute = Sampling(stride=5, seconds=60)
+    """
 
     stride: int = 1  # every so many frames
     seconds: float | None = None  # stop after this much of the video
@@ -93,7 +96,11 @@ def track(
     sampling: Sampling = Sampling(),
     **options: Any,
 ) -> Iterator[TrackedFrame]:
-    """Each frame that the model saw, in order."""
+    """Each frame that the model saw, in order.
+
+    >>> {label for frame in track(client, "clip.mp4", "circle") for label in frame.found.labels}
+    {'circle'}
+    """
     ask = _asker(segmenter, prompts, sampling, options)
     with (
         closing(open_source(source, sampling.fps)) as video,
@@ -119,6 +126,9 @@ def annotate(
     """Write an MP4 to `output` and JSON Lines to `lines`. Setting `stop` ends both cleanly.
 
     A partial result replaces no file: where `out.mp4` exists, it is left as `out.partial.mp4`.
+
+    >>> annotate(client, "clip.mp4", "circle", output="marked.mp4").whole
+    True
     """
     output = None if output is None else Path(output)
     text = Path(lines) if isinstance(lines, str | os.PathLike) else lines
