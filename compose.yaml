@@ -1,4 +1,4 @@
-# Set the variables in the environment, or in a .env file beside this one. See docs/docker.md.
+# Set the variables in the environment, or in a .env file beside this one. See docs/deploying.md.
 name: sam3-triton
 
 services:

@@ -1,4 +1,4 @@
-# kubectl apply -k deploy. See docs/scaling.md for the secret that this needs first.
+# kubectl apply -k deploy. See docs/deploying.md for the secret that this needs first.
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 namespace: sam3 # also named in kubernetes/replicas.conf

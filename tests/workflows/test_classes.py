@@ -241,7 +241,7 @@ def test_a_name_that_xml_cannot_hold_is_refused(name):
 
 
 def test_the_manuals_example(tmp_path):
-    page = (ROOT / "docs/classes.md").read_text()
+    page = (ROOT / "docs/labelling.md").read_text()
     example = page.split("```yaml\n")[1].split("```")[0]
     assert load(tmp_path, "c.yaml", example.encode()) == [
         ("person", "person", None),

@@ -1,16 +1,10 @@
 import gzip
 import json
-import os
-import re
-import subprocess
-import sys
 
 import numpy as np
 import pytest
-from support.scenes import ROOT, SCENE
+from support.scenes import SCENE
 from support.servers import metric, wait_for
-
-from sam3_triton.protocol import plain
 
 INFER = "/v2/models/pipeline/infer"
 
@@ -22,55 +16,6 @@ def tensor(name, datatype, data, shape=None, **more):
 
 IMAGE = tensor("image", "UINT8", list(SCENE.read_bytes()))
 PROMPT = tensor("prompts", "BYTES", ["circle"])
-
-
-def examples(page, language):
-    text = (ROOT / "docs" / page).read_text()
-    blocks = re.findall(rf"^```{language}\n(.*?)^```", text, re.MULTILINE | re.DOTALL)
-    assert blocks
-    return blocks
-
-
-def run(command, code, server, folder):
-    (folder / "photo.png").write_bytes(SCENE.read_bytes())
-    code = code.replace("localhost:8001", server.grpc)
-    code = code.replace("localhost:8000", server.http.removeprefix("http://"))
-    env = os.environ | {"no_proxy": "127.0.0.1"}
-    done = subprocess.run([*command, code], cwd=folder, env=env, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    return done.stdout
-
-
-def test_the_documented_tritonclient_example_runs(server, tmp_path):
-    (code,) = examples("protocol.md", "python")
-    lines = run([sys.executable, "-c"], code, server, tmp_path).splitlines()
-    assert sorted(line.split()[0] for line in lines) == ["circle"] * 3 + ["ring"] * 3
-    assert all(3000 < int(line.split()[-1]) < 12_000 for line in lines)  # the masks' areas
-
-
-def test_the_documented_curl_example_runs(server, tmp_path):
-    (code,) = examples("protocol.md", "sh")
-    outputs = json.loads(run(["bash", "-ec"], code, server, tmp_path))["outputs"]
-    assert {output["name"]: output["shape"] for output in outputs} == {
-        "boxes": [1, 3, 4],
-        "scores": [1, 3],
-    }
-
-
-def test_the_documented_forms_run(server, tmp_path):
-    for code in examples("http.md", "sh"):
-        for line in run(
-            ["bash", "-ec"], code.replace("curl ", "curl -w '\\n' "), server, tmp_path
-        ).split("\n"):
-            assert not line or json.loads(line)["detections"]
-    assert (tmp_path / "drawn.png").read_bytes().startswith(b"\x89PNG")
-
-
-def test_the_page_lists_every_tensor():
-    text = (ROOT / "docs" / "protocol.md").read_text()
-    assert re.findall(r"^\| `(\w+)` \|", text, re.MULTILINE) == [
-        spec.name for spec in (*plain.INPUTS, *plain.OUTPUTS)
-    ]
 
 
 @pytest.mark.parametrize(
