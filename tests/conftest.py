@@ -2,9 +2,12 @@ import logging
 import os
 import shutil
 import subprocess
+from contextlib import ExitStack
 
+import httpx
 import pytest
 from hypothesis import settings
+from support.scenes import SCENE
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -96,3 +99,22 @@ def own_export(tmp_path):
     from support.exports import export_folder
 
     return shutil.copytree(export_folder("fp32"), tmp_path / "my export")
+
+
+class Caller(httpx.Client):
+    def segment(self, image=SCENE, **fields):
+        data = image if isinstance(image, bytes) else image.read_bytes()
+        return self.post("/v1/segment", files={"image": data}, data=fields)
+
+
+@pytest.fixture
+def connect():
+    with ExitStack() as stack:
+        yield lambda url, **options: stack.enter_context(
+            Caller(base_url=url, timeout=120, trust_env=False, verify=False, **options)
+        )
+
+
+@pytest.fixture
+def http(server, connect):
+    return connect(server.http)

@@ -47,7 +47,7 @@ def test_the_app_starts_and_stops_a_server_of_its_own():
     [
         (["--url", "localhost:1", "--checkpoint", "demo"], 2, "not both"),
         (["--size", "644"], 2, "need --checkpoint"),
-        (["--checkpoint", "demo"], 1, "Choose another --port"),
+        (["--checkpoint", "demo"], 1, "choose another with --port"),
     ],
 )
 def test_mistakes_are_named_before_anything_starts(capsys, flags, status, message):

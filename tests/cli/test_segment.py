@@ -37,7 +37,7 @@ def test_the_table_shows_objects_misses_and_timings(server):
     lines = result.out.splitlines()
     assert lines[0].split() == ["label", "score", "x1", "y1", "x2", "y2", "mask", "pixels"]
     assert sum(line.startswith("circle ") for line in lines) == 3
-    assert "[/b]:cat: [2J" in result.out and "\x1b" not in result.out
+    assert r"[/b]:cat:\x1b[2J" in result.out and "\x1b" not in result.out
     assert lines[-1].startswith("Time in ms:") and "round trip" in lines[-1]
 
 

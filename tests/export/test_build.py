@@ -227,8 +227,10 @@ def test_plans_without_weights_are_not_delivered_if_the_gate_fails(
 
 
 def test_tensorrt_itself_needs_a_gpu(monkeypatch):
-    monkeypatch.setattr(plans, "find_toolkit", lambda: Toolkit("11.3.0.99", "tensorrt"))
-    monkeypatch.setattr(plans, "first_gpu", lambda: None)
+    monkeypatch.setattr(
+        "sam3_triton.export.target.find_toolkit", lambda: Toolkit("11.3.0.99", "tensorrt")
+    )
+    monkeypatch.setattr("sam3_triton.export.target.first_gpu", lambda: None)
     with pytest.raises(SetupError, match=r"TensorRT 11\.3\.0\.99 needs a GPU"):
         Target.here()
 

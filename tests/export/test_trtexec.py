@@ -9,7 +9,6 @@ from support.exports import export_folder
 
 from sam3_triton.artifacts import toolkit
 from sam3_triton.errors import SetupError
-from sam3_triton.export import plans
 
 STAND_IN = """#!{python}
 import json, sys
@@ -33,7 +32,9 @@ def install(tmp_path, monkeypatch):
         monkeypatch.setenv("PATH", f"{tmp_path}{os.pathsep}{os.environ['PATH']}")
         monkeypatch.setenv("SAM3_CACHE", str(tmp_path / "cache"))
         monkeypatch.setattr(toolkit, "_bindings", lambda *_: None)
-        monkeypatch.setattr(plans, "first_gpu", lambda: "NVIDIA L4 (compute 8.9)")
+        monkeypatch.setattr(
+            "sam3_triton.export.target.first_gpu", lambda: "NVIDIA L4 (compute 8.9)"
+        )
 
     return install
 

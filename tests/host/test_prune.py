@@ -7,6 +7,7 @@ import sys
 import time
 
 import pytest
+from support.commands import sam3
 from support.exports import export_folder
 
 USE = """
@@ -31,7 +32,7 @@ def age(folder):
     return folder
 
 
-def test_only_old_builds_of_ours_go(sam3, builds, tmp_path):
+def test_only_old_builds_of_ours_go(builds, tmp_path):
     old, recent = builds
     os.utime(recent)
     (theirs := tmp_path / "exports" / "holiday").mkdir()
@@ -44,7 +45,7 @@ def test_only_old_builds_of_ours_go(sam3, builds, tmp_path):
     assert list(old.parent.iterdir()) == [theirs]
 
 
-def test_a_build_stays_while_it_is_served_and_counts_as_used_until_the_end(sam3, builds):
+def test_a_build_stays_while_it_is_served_and_counts_as_used_until_the_end(builds):
     used, idle = builds
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     with subprocess.Popen([sys.executable, "-c", USE], **pipes) as server:

@@ -1,12 +1,13 @@
 """The GPU's JPEG decoder against Pillow. Both answers come from one model on the GPU."""
 
+import numpy as np
 import pytest
 from PIL import Image
 from support.pictures import FAITHFUL, oriented, saved
 from support.scenes import SCENE
 
 from sam3_triton import InvalidInput, images, local
-from sam3_triton.protocol import compact
+from sam3_triton.protocol import compact, splicing
 from sam3_triton.request import DetectRequest
 
 pytestmark = pytest.mark.gpu
@@ -47,10 +48,12 @@ def test_quick_requests_are_those_that_leave_the_cpu_little(model):
     assert not model.is_quick(DetectRequest.of(JPEG, list("abcde")))
 
 
-def test_masks_go_from_the_gpu_into_the_reply_without_becoming_strings(model):
+def test_masks_go_from_the_gpu_into_the_reply_uncopied(model, monkeypatch):
+    monkeypatch.setattr(splicing, "_WORTHWHILE", 0)
     (found,) = model.run_batch([DetectRequest.of(JPEG, ["circle", "ring"])])
-    assert len(found) and all(isinstance(part, memoryview) for part in found.rles.parts)
-    assert compact.decode_answer(compact.encode_answer(found)).to_dict() == found.to_dict()
+    wanted, reply = found.to_dict(), compact.encode_answer(found)
+    assert np.shares_memory(reply[compact.OUTPUT.name], found.rles.parts[0].obj)
+    assert compact.decode_answer(reply).to_dict() == wanted
 
 
 def test_a_cut_file_fails_alone_and_is_not_cached(model):

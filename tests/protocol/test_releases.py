@@ -37,6 +37,10 @@ def first_release(tmp_path_factory):
     folder = tmp_path_factory.mktemp("first")
     with tarfile.open(fileobj=io.BytesIO(done.stdout)) as archive:
         archive.extractall(folder, filter="data")
+    # Triton's Python would find the installed package first.
+    first = f"sys.path.insert(0, {str(folder / 'src')!r})\n"
+    with (folder / "src/sam3_triton/server/repository.py").open("a") as repository:
+        repository.write(f"_PATH += {first!r}\n")
     return str(folder / "src")
 
 

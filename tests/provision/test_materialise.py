@@ -167,7 +167,7 @@ def test_a_child_ends_with_its_caller():
     import psutil
 
     job = "import os, time; print(os.getpid(), flush=True); time.sleep(60)"
-    code = f"from sam3_triton.host.child import *; run_in_child('', 'builtins:exec', {job!r})"
+    code = f"from sam3_triton.host.child import *; run_in_child('', exec, {job!r})"
     with subprocess.Popen([sys.executable, "-c", code], stderr=subprocess.PIPE) as caller:
         child = psutil.Process(int(caller.stderr.readline()))
         assert child.pid not in (caller.pid, os.getpid())

@@ -2,6 +2,7 @@
 
 import errno
 import shutil
+import signal
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -136,5 +137,5 @@ def test_each_failure_gets_its_kind(raised, kind):
 )
 def test_a_build_that_is_killed_has_failed_unless_someone_stopped_it(number, kind):
     with pytest.raises(errors.Sam3Error) as caught:
-        run_in_child("the build", "signal:raise_signal", number)
+        run_in_child("the build", signal.raise_signal, number)
     assert type(caught.value) is kind

@@ -7,6 +7,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from sam3_triton.protocol.splicing import HEADROOM
+
 _BLOCK = 1024
 _CELLS_AT_ONCE = 12_000_000  # columns x bands, over all masks: bounds the memory of one pass
 _EARLY_RUNS = 5_000_000  # room for runs, where the host does not wait to learn their number
@@ -68,8 +70,9 @@ class Encoding:
 
     def _send(self, count: int) -> memoryview:
         text = self._text[:count]
-        host = torch.empty(len(text), dtype=text.dtype, pin_memory=text.is_cuda)
-        return host.copy_(text, non_blocking=True).numpy().data
+        host = torch.empty(HEADROOM + len(text), dtype=text.dtype, pin_memory=text.is_cuda)
+        host[HEADROOM:].copy_(text, non_blocking=True)
+        return host.numpy().data[HEADROOM:]
 
     def _wait(self) -> None:
         if self._text.is_cuda:

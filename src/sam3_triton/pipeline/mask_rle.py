@@ -113,6 +113,7 @@ class EarlyMasks:
         scores = scores * decoded["presence_logits"].sigmoid()
         floor = upload(torch.tensor(thresholds)[:, None], logits.device)
         count = min(most or _MOST_EARLY, _MOST_EARLY, scores.numel())
+        # In the answer's order, so that their text can go into the reply as it is.
         ranked = (scores * (scores > floor)).flatten().sort(descending=True, stable=True)
         best, places = ranked.values[:count], ranked.indices[:count]
         mapping = tables(logits.shape[2:], height, width, logits.device)

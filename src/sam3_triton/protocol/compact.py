@@ -20,6 +20,7 @@ from sam3_triton.masks import rle
 from sam3_triton.prompts import Box, Prompt, as_prompts
 from sam3_triton.protocol.kserve import Arrays
 from sam3_triton.protocol.plain import read_image
+from sam3_triton.protocol.splicing import splice
 from sam3_triton.request import Request, options_of, request_type
 
 # Raised with each new field. A server takes any version whose request it knows in full.
@@ -73,8 +74,8 @@ def encode_answer(found: Detections) -> Arrays:
     message["size"] = (found.width, found.height)
     message["lengths"] = [group and list(map(len, group)) for group in groups]
     head = json.dumps(message, default=_as_json).encode()
-    masks = (counts for group in groups for counts in group or ())
-    return {OUTPUT.name: _tensor(b"".join([len(head).to_bytes(4, "little"), head, *masks]))}
+    masks = [memoryview(counts) for group in groups for counts in group or ()]
+    return {OUTPUT.name: splice(len(head).to_bytes(4, "little") + head, masks)[None]}
 
 
 def decode_answer(tensors: Arrays) -> Detections:

@@ -7,8 +7,6 @@ from dataclasses import asdict
 from functools import cached_property
 from pathlib import Path
 
-import psutil
-
 from sam3_triton import errors
 from sam3_triton.errors import OutOfDisk, OutOfMemory, RuntimeFailed
 from sam3_triton.export.folders import exported_folder
@@ -102,6 +100,8 @@ def _room(failure: RuntimeFailed) -> dict[str, int]:
         return {"disk": shutil.disk_usage(nearest).free}
     if not isinstance(failure, OutOfMemory):
         return {}
+    import psutil  # not at the top: a missing extra is named first
+
     host = psutil.virtual_memory().available
     with suppress(OSError, ValueError):  # unless a container has a limit of its own
         host = min(host, int(_CGROUP_LIMIT.read_text()))

@@ -66,7 +66,7 @@ def load(server):
     ("fault", "words"),
     [
         (lambda server: stub_process(server).kill(), "a Python model's process died"),
-        (lambda server: triton_process(server).kill(), "tritonserver was killed by signal 9"),
+        (lambda server: triton_process(server).kill(), "tritonserver ended with signal 9 (Killed)"),
         # Triton itself may crash of this before the supervisor gives up.
         (lambda server: stub_process(server).suspend(), ""),
     ],

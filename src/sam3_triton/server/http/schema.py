@@ -62,7 +62,7 @@ class SegmentForm(create_model("Options", **OPTIONS)):  # type: ignore[misc]
         for given, content, _ in fields:
             name = given.replace("-", "_")
             if name not in cls.model_fields:
-                known = ", ".join(["image", *cls.model_fields])
+                known = ", ".join(dict.fromkeys(["image", *_REPEATABLE, *cls.model_fields]))
                 raise InvalidInput(f"there is no field {given[:40]!r}; the fields are {known}")
             try:
                 text = content.decode("utf-8-sig").strip()
