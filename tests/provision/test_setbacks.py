@@ -98,7 +98,7 @@ def test_a_failure_holds_for_one_model_gpu_driver_and_set_of_versions(builds, mo
 @pytest.mark.parametrize("lack", [OutOfMemory, OutOfDisk])
 def test_a_lack_of_room_is_tried_again_only_when_more_is_free(builds, monkeypatch, lack):
     builds.fail = lambda options: options.runtime == "onnx" and lack("full")
-    monkeypatch.setattr(setbacks.psutil, "virtual_memory", lambda: SimpleNamespace(available=GB))
+    monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(available=GB))
     for free, tries in [(4, 1), (4.1, 1), (2, 1), (8, 2), (4, 2), (8, 2), (16, 3)]:
         room = SimpleNamespace(free=int(free * GB))
         monkeypatch.setattr(setbacks, "free_memory", lambda room=room: room.free)
