@@ -10,7 +10,7 @@ from PIL import Image
 
 from sam3_triton import demo, images
 from sam3_triton.errors import InvalidInput
-from sam3_triton.workflows.label.files import find_images
+from sam3_triton.workflows.label.sources import find_images
 
 MASKS = 10
 # The best masks whatever their score, so that random weights do the same work as real ones.

@@ -23,7 +23,7 @@ from sam3_triton import (
     images,
 )
 from sam3_triton.masks import rle
-from sam3_triton.workflows.label import label_folder, labeller, review
+from sam3_triton.workflows.label import label_folder, labeller, report
 from sam3_triton.workflows.label.formats import WRITERS
 
 
@@ -316,7 +316,7 @@ def test_thumbnails_paint_the_masks_in_their_places(model, folder, out):
 
 
 def test_a_thumbnail_paints_only_so_much(model, folder, out, monkeypatch):
-    monkeypatch.setattr(review, "_MASK_BYTES", 1)
+    monkeypatch.setattr(report, "_MASK_BYTES", 1)
     label_folder(model, folder, SHAPES, out)
     assert (out / "review.html").read_text().count("Masks drawn: the 1 least confident") == 3
 

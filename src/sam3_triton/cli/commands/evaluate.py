@@ -69,10 +69,7 @@ def evaluate(
         result = evaluate_file(truth, file, per_image=per_image, crowds=crowds, split=split)
     else:
         wanted = labelling.read_classes(classes, phrases, exemplars)
-        with (
-            model.open(retries=0) as segmenter,
-            labelling.progress() as progress,
-        ):
+        with model.open(retries=0) as segmenter, labelling.progress() as progress:
             result = evaluate_model(
                 segmenter,
                 truth,

@@ -8,10 +8,10 @@ from typer import Argument, Exit, Option
 from sam3_triton.cli import asking, labelling, options
 from sam3_triton.errors import DeadlineExceeded, InvalidInput
 from sam3_triton.workflows.label import Summary, label_folder
-from sam3_triton.workflows.label.files import check_folder
 from sam3_triton.workflows.label.formats import Format
 from sam3_triton.workflows.label.labeller import CONCURRENCY, Criteria
-from sam3_triton.workflows.label.review import IMAGES
+from sam3_triton.workflows.label.report import IMAGES
+from sam3_triton.workflows.label.sources import check_folder
 
 log = logging.getLogger(__name__)
 
@@ -61,10 +61,7 @@ def label(
     Criteria(wanted, conf, one_label, min_area, max_detections, tile)
     started = False
     try:
-        with (
-            model.open(retries=0) as segmenter,
-            labelling.progress() as update,
-        ):
+        with model.open(retries=0) as segmenter, labelling.progress() as update:
 
             def progress(done: int, total: int) -> None:
                 nonlocal started

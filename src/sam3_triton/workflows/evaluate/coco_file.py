@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from pycocotools import mask as coco
 
 from sam3_triton.errors import InvalidInput
 from sam3_triton.masks import rle
@@ -156,8 +157,6 @@ def _is_crowd(value: Any) -> bool:
 
 
 def _counts(segmentation: Any, size: Size) -> str | None:
-    from pycocotools import mask
-
     width, height = size
     if isinstance(segmentation, dict):
         if not (counts := segmentation.get("counts")):
@@ -181,5 +180,5 @@ def _counts(segmentation: Any, size: Size) -> str | None:
         return None
     if not all((np.abs(outline) <= 4 * max(size)).all() for outline in outlines):
         raise ValueError(f"its polygon lies far outside its {width} x {height} image")
-    parts = mask.frPyObjects([outline.tolist() for outline in outlines], height, width)
-    return mask.merge(parts)["counts"].decode()
+    parts = coco.frPyObjects([outline.tolist() for outline in outlines], height, width)
+    return coco.merge(parts)["counts"].decode()

@@ -4,6 +4,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from pycocotools import mask
+
 Key = int | str  # an image's or a category's id
 Size = tuple[int, int]  # width, height
 ANY_SIZE = (32_768, 32_768)  # for polygons whose image's size nothing tells
@@ -35,8 +37,6 @@ class Dataset:
 
 
 def mask_box(counts: str, size: Size) -> list[float]:
-    from pycocotools import mask
-
     return mask.toBbox({"size": size[::-1], "counts": counts}).tolist()
 
 

@@ -7,23 +7,21 @@ from dataclasses import replace
 from pathlib import Path
 
 from sam3_triton.detections import Detections
-from sam3_triton.errors import InvalidInput
+from sam3_triton.errors import InvalidImage, InvalidInput
 from sam3_triton.request import Segmenter
 from sam3_triton.workflows.classes import Classes, ClassesLike
-from sam3_triton.workflows.evaluate import paths
+from sam3_triton.workflows.evaluate import pairing
 from sam3_triton.workflows.evaluate.coco_file import read_coco
-from sam3_triton.workflows.evaluate.dataset import Annotation, Dataset, Key, ScoredImage, Size, some
-from sam3_triton.workflows.evaluate.origins import Origins, origins, same_pictures
+from sam3_triton.workflows.evaluate.dataset import Annotation, Dataset, Key, ScoredImage, some
 from sam3_triton.workflows.evaluate.scores import PER_IMAGE, Evaluation, score
 from sam3_triton.workflows.evaluate.truth import Crowds, measure, open_truth, true_objects
 from sam3_triton.workflows.label.labeller import (
     CONCURRENCY,
     Criteria,
     Labeller,
-    Unusable,
     check_whole,
-    read_file,
 )
+from sam3_triton.workflows.label.sources import read_file
 
 CONF = 0.05  # AP and the search for a threshold both need the doubtful objects too
 
@@ -46,8 +44,8 @@ def evaluate_file(
     wanted = open_truth(Path(truth), split)
     skipped = measure(wanted.images.values())
     guessed = read_coco(Path(predictions), wanted)
-    made_from = origins(Path(truth), wanted), origins(Path(predictions), guessed)
-    pairs = _pair_images(wanted, guessed, *made_from)
+    made_from = pairing.origins(Path(truth), wanted), pairing.origins(Path(predictions), guessed)
+    pairs = pairing.pair_images(wanted, guessed, *made_from)
     objects, predicted = true_objects(wanted, truth, crowds), list(guessed.objects)
     known = _spellings(wanted.labels.values())
     found = [
@@ -125,9 +123,9 @@ def evaluate_model(
         assert image.file is not None
         try:
             answer = labeller.label(read_file(image.file))
-        except Unusable as error:
+        except InvalidImage as error:
             return str(error)
-        return _misfit(image.size, (answer.width, answer.height)) or answer
+        return pairing.misfit(image.size, (answer.width, answer.height)) or answer
 
     found: list[Annotation] = []
     seen: Counter[str] = Counter()
@@ -153,7 +151,7 @@ def _find_files(truth: Dataset, path: Path, given: str | os.PathLike[str] | None
         return {}
     folder = Path(given) if given is not None else path if path.is_dir() else path.parent
     names = dict.fromkeys(image.name for image in truth.images.values())
-    files = paths.find(folder, names)
+    files = pairing.find(folder, names)
     if names and not files.pairs and not files.rivals:
         raise InvalidInput(
             f"none of the truth's images, such as {next(iter(names))}, is in {folder}; "
@@ -217,56 +215,6 @@ def _objects(image: Key, found: Detections, labels: Sequence[str]) -> list[Annot
         Annotation(image, labels[index], [x, y, right - x, bottom - y], counts, float(value))
         for index, (x, y, right, bottom), counts, value in rows
     ]
-
-
-def _pair_images(
-    truth: Dataset, guessed: Dataset, ours: Origins, theirs: Origins
-) -> dict[Key, Key]:
-    """The truth's id for each predicted image's. Each learns its size from the other."""
-    if guessed.images is truth.images:
-        return {key: key for key in truth.images}
-    pairs = same_pictures(ours, theirs)
-    taken = set(pairs.values())
-    by_name = _pair_names(
-        replace(truth, images={k: v for k, v in truth.images.items() if k not in taken}),
-        replace(guessed, images={k: v for k, v in guessed.images.items() if k not in pairs}),
-    )
-    # Where the runs share pictures, two others under one name are different: names get reused.
-    pairs |= {a: b for a, b in by_name.items() if not (taken and a in theirs and b in ours)}
-    if not pairs:
-        names = [some(image.name for image in file.images.values()) for file in (truth, guessed)]
-        raise InvalidInput(
-            f"the files share no image: the truth has {names[0]}, "
-            f"and the predictions have {names[1]}"
-        )
-    for other, key in pairs.items():
-        image, partner = truth.images[key], guessed.images[other]
-        if fault := _misfit(image.size, partner.size):
-            raise InvalidInput(f"{image.name}: {fault}")
-        image.size = partner.size = image.size or partner.size
-    return pairs
-
-
-def _pair_names(truth: Dataset, guessed: Dataset) -> dict[Key, Key]:
-    names = [Counter(image.name for image in file.images.values()) for file in (truth, guessed)]
-    pairing = paths.pair(*names)
-    doubled = (a for a, b in pairing.pairs.items() if names[0][a] + names[1][b] > 2)
-    for name in (*doubled, *pairing.rivals):
-        raise InvalidInput(f"several images could be {name}; give both files the same paths")
-    truth.warnings.extend(pairing.warnings())
-    keys = {image.name: key for key, image in guessed.images.items()}
-    return {
-        keys[pairing.pairs[image.name]]: key
-        for key, image in truth.images.items()
-        if image.name in pairing.pairs
-    }
-
-
-def _misfit(true: Size | None, seen: Size | None) -> str | None:
-    if true is None or seen is None or true == seen:
-        return None
-    turned = " (does the truth ignore its EXIF rotation?)" * (seen[::-1] == true)
-    return f"it is {seen[0]} x {seen[1]}, but {true[0]} x {true[1]} in the truth{turned}"
 
 
 def _spellings(labels: Iterable[str]) -> Callable[[str], str]:

@@ -7,14 +7,16 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Literal, get_args
 
-from PIL import ExifTags, Image
+from PIL import Image
 
-from sam3_triton.errors import InvalidInput
+from sam3_triton.errors import InvalidImage, InvalidInput
 from sam3_triton.images import decode
+from sam3_triton.images.samples import orientation
 from sam3_triton.workflows.evaluate.coco_file import read_coco
 from sam3_triton.workflows.evaluate.dataset import Annotation, Dataset, ScoredImage, Size
 from sam3_triton.workflows.evaluate.yolo_folder import DESCRIPTIONS, read_yolo
-from sam3_triton.workflows.label.labeller import LOCAL_LIMITS, Unusable, read_file
+from sam3_triton.workflows.label.labeller import LOCAL_LIMITS
+from sam3_triton.workflows.label.sources import read_file
 
 Crowds = Literal["auto", "ignore", "objects"]
 
@@ -49,7 +51,7 @@ def measure(images: Iterable[ScoredImage]) -> dict[str, str]:
         if image.size is None and image.file is not None:
             try:
                 image.size = _upright_size(image.file)
-            except (Unusable, InvalidInput) as error:
+            except InvalidImage as error:
                 faults[image.name] = str(error)
     return faults
 
@@ -60,7 +62,7 @@ def _upright_size(file: Path) -> Size:
             suppress(OSError, SyntaxError, ValueError, Image.DecompressionBombError),
             Image.open(file, formats=["JPEG"]) as image,
         ):
-            turned = image.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
+            turned = orientation(image) in (5, 6, 7, 8)
             return (image.height, image.width) if turned else image.size
     return decode(read_file(file), LOCAL_LIMITS).size
 

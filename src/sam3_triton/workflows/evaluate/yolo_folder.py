@@ -11,8 +11,8 @@ from PIL import Image, ImageDraw
 
 from sam3_triton.errors import InvalidInput
 from sam3_triton.masks import rle
-from sam3_triton.workflows.classes.forms import numbered_names, read_tree
-from sam3_triton.workflows.classes.tree import Node, read_text, tidy
+from sam3_triton.workflows.classes import numbered_names
+from sam3_triton.workflows.classes.tree import Node, read_text, read_tree, tidy
 from sam3_triton.workflows.evaluate.dataset import (
     Annotation,
     Dataset,
@@ -23,11 +23,11 @@ from sam3_triton.workflows.evaluate.dataset import (
     some,
     upright_box,
 )
-from sam3_triton.workflows.evaluate.paths import walk
-from sam3_triton.workflows.label.files import SUFFIXES
+from sam3_triton.workflows.evaluate.pairing import walk
+from sam3_triton.workflows.label.layout import SPLITS
+from sam3_triton.workflows.label.sources import SUFFIXES
 
 DESCRIPTIONS = ("data.yaml", "*.yaml", "*.yml", "classes.txt", "obj.names", "labels/classes.txt")
-SPLITS = ("train", "val", "test")
 _MAX_BYTES = 100_000_000  # of a label file, or a list of images
 
 

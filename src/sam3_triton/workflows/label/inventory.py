@@ -6,11 +6,22 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from sam3_triton.errors import InvalidImage
 from sam3_triton.workflows.label import layout, sources, splits
 from sam3_triton.workflows.label.darkroom import Darkroom
-from sam3_triton.workflows.label.labeller import Labeller, Unusable
+from sam3_triton.workflows.label.labeller import Labeller
 from sam3_triton.workflows.label.sources import Page, Source
 from sam3_triton.workflows.label.store import Entry, Store
+
+Key = Callable[[Entry | Source], Hashable]
+_SAME_PICTURE: tuple[Key, ...] = (  # the surest first
+    lambda image: (image.name, image.page, image.content),
+    lambda image: image.pixels and (image.name, image.pixels),  # only its metadata has changed
+    lambda image: (image.name.rpartition("/")[2], image.page, image.content),  # moved
+    lambda image: (image.page, image.content),  # renamed
+    lambda image: image.pixels,
+    lambda image: image.version and (image.page, image.version),  # back from being damaged
+)
 
 
 @dataclass(eq=False)
@@ -39,7 +50,7 @@ class Inventory:
                 if (name, stamp) in known:
                     return known[name, stamp]
                 pages = self._reader.pages(self.folder / name, stamp)
-            except Unusable as error:
+            except InvalidImage as error:
                 return str(error)
             content = sources.content_of(pages[0].data)
             is_compared = compare or len(pages) > 1
@@ -64,7 +75,7 @@ class Inventory:
     def restart(self, found: Sequence[Source]) -> None:
         """Forget everything. A copy that is all that is left of its image is set aside."""
         pairs = match(self.entries, found).items()
-        safe = {e for s, e in pairs if is_same_picture(e, s) and e.content == e.version}
+        safe = {e for s, e in pairs if e.is_same_picture(s) and e.content == e.version}
         for entry in self.entries:
             if entry not in safe:
                 self.store.written.retire(entry.id, layout.KINDS)
@@ -81,7 +92,7 @@ class Inventory:
                 if (matched := pairs.get(source)) is None:
                     self.entries.append(self.store.add(source))
                 else:
-                    matched.follow(source, is_same_picture(matched, source))
+                    matched.follow(source)
             self._save()
         self._forget([entry for entry in self.entries if not entry.stamp and not entry.version])
 
@@ -148,7 +159,7 @@ class Inventory:
             return not sources.is_decoded(image.pixels) and sources.shape_in(image.pixels) in shapes
 
         def identity(image: Entry | Source) -> str | None:
-            with suppress(Unusable):
+            with suppress(InvalidImage):
                 copy = self.copy_of(image) if isinstance(image, Entry) else None
                 if copy or isinstance(image, Source):
                     return self.read(image, copy).identity(self.darkroom, decode=bool(shapes))
@@ -177,17 +188,6 @@ class Inventory:
             self.store.save(entry)
 
 
-Key = Callable[[Entry | Source], Hashable]
-_SAME_PICTURE: tuple[Key, ...] = (  # the surest first
-    lambda image: (image.name, image.page, image.content),
-    lambda image: image.pixels and (image.name, image.pixels),  # only its metadata has changed
-    lambda image: (image.name.rpartition("/")[2], image.page, image.content),  # moved
-    lambda image: (image.page, image.content),  # renamed
-    lambda image: image.pixels,
-    lambda image: image.version and (image.page, image.version),  # back from being damaged
-)
-
-
 def match(entries: Sequence[Entry], sources: Sequence[Source]) -> dict[Source, Entry]:
     """A source that is not in the result is new."""
     pairs: dict[Source, Entry] = {}
@@ -203,12 +203,6 @@ def match(entries: Sequence[Entry], sources: Sequence[Source]) -> dict[Source, E
     if len(changed) <= len({source.name for source in pairs}) or len({e.name for e in free}) == 1:
         return edited
     return pairs
-
-
-def is_same_picture(entry: Entry, source: Source) -> bool:
-    if entry.pixels and entry.pixels == source.pixels:
-        return True
-    return (entry.page, entry.content) == (source.page, source.content)
 
 
 def _pair(

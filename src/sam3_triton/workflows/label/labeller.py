@@ -7,9 +7,8 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from numbers import Integral
-from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
@@ -38,20 +37,16 @@ _FAILURES_IN_A_ROW = 20  # then the fault is the server's, not the images'
 _TILED_AT_ONCE = 3  # each is decoded here, and sends many requests itself
 
 
-class Unusable(Exception):
-    """This file cannot be labelled. The others can."""
-
-
 @dataclass(frozen=True)
 class Criteria:
     """Everything but the model that decides which objects an image has."""
 
     classes: Classes
-    conf: float = 0.5
-    one_label: bool = False
-    min_area: int = 0
-    max_detections: int | None = None
-    tile: int | None = None
+    conf: float
+    one_label: bool
+    min_area: int
+    max_detections: int | None
+    tile: int | None
 
     def __post_init__(self) -> None:
         DetectRequest(b"", (), conf=self.conf, max_detections=self.max_detections)  # checks both
@@ -81,17 +76,13 @@ class Criteria:
         }
 
 
-@dataclass
 class Labeller:
-    segmenter: Segmenter
-    settings: Criteria
-    concurrency: int = CONCURRENCY
-    model: ModelInfo = field(init=False)
-
-    def __post_init__(self) -> None:
-        check_whole("concurrency", self.concurrency, 1, 256)
-        classes = self.settings.classes
-        self._prompts = classes.prompts(self.settings.conf)
+    def __init__(self, segmenter: Segmenter, settings: Criteria, concurrency: int) -> None:
+        check_whole("concurrency", concurrency, 1, 256)
+        self.segmenter, self.settings = segmenter, settings
+        self._threads = min(concurrency, _TILED_AT_ONCE) if settings.tile else concurrency
+        classes = settings.classes
+        self._prompts = classes.prompts(settings.conf)
         self._names = classes.names
         self._class_of = np.array([self._names.index(e.name) for e in classes.entries], np.int32)
         self._stopping = threading.Event()
@@ -102,14 +93,13 @@ class Labeller:
     @contextmanager
     def map(self, job: Callable[[T], R], items: Iterable[T]) -> Iterator[Iterator[R]]:
         """`job`'s results in order, from threads that run only a little way ahead."""
-        threads = min(self.concurrency, _TILED_AT_ONCE) if self.settings.tile else self.concurrency
-        pool = ThreadPoolExecutor(threads, "label")
+        pool = ThreadPoolExecutor(self._threads, "label")
 
         def results() -> Iterator[R]:
             ahead: deque[Future[R]] = deque()
             for item in items:
                 ahead.append(pool.submit(job, item))
-                if len(ahead) >= 3 * threads:
+                if len(ahead) >= 3 * self._threads:
                     yield ahead.popleft().result()
             while ahead:
                 yield ahead.popleft().result()
@@ -122,18 +112,19 @@ class Labeller:
             self._stopping.clear()
 
     def label(self, data: bytes) -> Detections:
-        """The objects in a file's bytes, with classes in the place of prompts."""
+        """The objects in a file's bytes, with classes in the place of prompts.
+
+        `InvalidImage` says that this file cannot be labelled, and that the others can.
+        """
         try:
             found = self._ask_patiently(data)
-        except InvalidImage as error:
-            raise Unusable(str(error)) from None
         except InvalidPrompt as error:
             raise self.settings.classes.locate(error) from None
         except ServerError as error:
             self._failures += 1
             if self._failures >= _FAILURES_IN_A_ROW:
                 raise
-            raise Unusable(str(error)) from None
+            raise InvalidImage(str(error)) from None
         self._failures = 0
         if self.settings.min_area:
             found = found[found.areas >= self.settings.min_area]
@@ -183,18 +174,6 @@ class Labeller:
             prompt_labels=self._names,
             best_scores=best_scores,
         )
-
-
-def read_file(path: Path) -> bytes:
-    try:
-        size = path.stat().st_size
-        if not path.is_file():  # reading a pipe would never end
-            raise Unusable("it is not a regular file")
-        if size > LOCAL_LIMITS.max_bytes:
-            raise Unusable(f"it has {size:,} bytes; the limit is {LOCAL_LIMITS.max_bytes:,}")
-        return path.read_bytes()
-    except OSError as error:
-        raise Unusable(f"cannot read it: {error.strerror}") from None
 
 
 def check_whole(name: str, value: int, least: int, most: float = float("inf")) -> None:

@@ -1,27 +1,49 @@
-"""Reading the input files, and telling whether two of them hold the same picture."""
+"""The input folder: finding its images, reading them, and telling which are the same picture."""
 
 import hashlib
 import io
 import math
+import os
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Set
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
 from PIL import Image
 
 from sam3_triton import images
-from sam3_triton.errors import InvalidInput
+from sam3_triton.errors import InvalidImage, InvalidInput
 from sam3_triton.images.samples import orientation, upright_rgb
 from sam3_triton.workflows.label.darkroom import Darkroom
-from sam3_triton.workflows.label.labeller import LOCAL_LIMITS, Unusable, read_file
+from sam3_triton.workflows.label.database import STATE_FOLDER
+from sam3_triton.workflows.label.labeller import LOCAL_LIMITS
+from sam3_triton.workflows.label.layout import is_run_folder
 from sam3_triton.workflows.label.metadata import without_metadata
+
+SUFFIXES = (
+    *(".jpg", ".jpeg", ".jpe", ".jfif", ".mpo", ".png", ".webp", ".bmp"),
+    *(".tif", ".tiff", ".gif", ".avif", ".heic", ".heif"),
+)
 
 R = TypeVar("R")
 
 _UNDECODED = "jpeg"
 _HASHED_AT_ONCE = 1 << 18  # pixels
+
+
+class Walk(NamedTuple):
+    """Paths within the folder."""
+
+    names: list[str]  # of the images, sorted
+    unlisted: dict[str, str]  # why a subfolder could not be listed
+    ignored: dict[str, str]  # why a file or a subfolder was left out
+    in_output: list[str]  # images in the run's own output folder, where a run puts none
+
+    def with_known(self, known: Set[str]) -> "Walk":
+        """Of those in the output folder, the ones that a run has labelled stay inputs."""
+        names = sorted([*self.names, *known & set(self.in_output)])
+        others = {name: "in the output folder" for name in self.in_output if name not in known}
+        return Walk(names, self.unlisted, dict(sorted((self.ignored | others).items())), [])
 
 
 class Source(NamedTuple):
@@ -43,8 +65,7 @@ class Page(NamedTuple):
     number: int | None  # for `images.load`, if the file has several pages
 
     def picture(self) -> Image.Image:
-        with _unusable():
-            return images.decode(self.data, LOCAL_LIMITS, self.number)
+        return images.decode(self.data, LOCAL_LIMITS, self.number)
 
     def at_least(self, scale: float) -> Image.Image:
         """The picture, at no less than this share of its size. A JPEG decodes faster so."""
@@ -55,7 +76,7 @@ class Page(NamedTuple):
         try:
             return upright_rgb(image)
         except OSError as error:
-            raise Unusable(f"the image is truncated or damaged: {error}") from None
+            raise InvalidImage(f"the image is truncated or damaged: {error}") from None
 
     def jpeg_orientation(self) -> int | None:
         """From the header alone. None for any other kind of file."""
@@ -85,12 +106,11 @@ class Page(NamedTuple):
                 return self._develop(darkroom, _decoded_identity)
             digest = hashlib.sha256(b"%d" % turn + without_metadata(self.data))
             return f"{_shape(self._size())} {_UNDECODED} {digest.hexdigest()[:32]}"
-        except Unusable:
+        except InvalidImage:
             return None
 
     def _size(self) -> tuple[int, int]:
-        with _unusable():
-            return images.inspect(self.data, LOCAL_LIMITS).size
+        return images.inspect(self.data, LOCAL_LIMITS).size
 
     def _develop(self, darkroom: Darkroom, job: Callable[[Image.Image], R]) -> R:
         return darkroom.run(self._size(), lambda: job(self.picture()))
@@ -114,11 +134,73 @@ class Reader:
             return pages
 
 
+def check_folder(folder: Path) -> None:
+    if not folder.is_dir():
+        raise InvalidInput(f"{folder} {'is not a folder' if folder.exists() else 'does not exist'}")
+
+
+def find_images(folder: Path, output: Path | None = None) -> Walk:
+    check_folder(folder)
+    walk = Walk([], {}, {}, [])
+    visited = set()
+    own = output.resolve() if output else None
+    if own and folder.resolve().is_relative_to(own):
+        own = None
+
+    def note(error: OSError) -> None:
+        name = Path(error.filename).relative_to(folder).as_posix()
+        walk.unlisted[name] = f"cannot list the folder: {error.strerror}"
+
+    for root, subfolders, files in os.walk(folder, onerror=note, followlinks=True):
+        place, real = Path(root).relative_to(folder), Path(root).resolve()
+        is_output = bool(place.parts) and STATE_FOLDER in subfolders
+        is_own = own is not None and real.is_relative_to(own)
+        ignored = {} if is_own else walk.ignored
+        if real in visited or (is_output and real != own):
+            why = "the output of a labelling run" if is_output else "a folder met already"
+            ignored[place.as_posix()] = why
+            subfolders.clear()
+            continue
+        visited.add(real)
+        prefix = "".join(f"{part}/" for part in place.parts)
+        hidden = {name for name in (*subfolders, *files) if name[0] == "." or name == "__MACOSX"}
+        ignored |= {prefix + name: "hidden" for name in hidden}
+        written = set(filter(is_run_folder, subfolders)) if is_output else set()
+        # Links come last, so that a folder with a link beside it keeps its own name.
+        subfolders[:] = sorted(
+            set(subfolders) - hidden - written,
+            key=lambda name: (Path(root, name).is_symlink(), name),
+        )
+        for name in set(files) - hidden:
+            if name.lower().endswith(SUFFIXES):
+                (walk.in_output if is_own else walk.names).append(prefix + name)
+            else:
+                ignored[prefix + name] = "not named as an image"
+    return walk._replace(names=sorted(walk.names), in_output=sorted(walk.in_output))
+
+
+def no_images(folder: Path, walk: Walk) -> InvalidInput:
+    cause = next(iter(walk.unlisted.values()), f"no file ends in {', '.join(SUFFIXES)}")
+    return InvalidInput(f"{folder} has no images: {cause}")
+
+
+def read_file(path: Path) -> bytes:
+    try:
+        size = path.stat().st_size
+        if not path.is_file():  # reading a pipe would never end
+            raise InvalidImage("it is not a regular file")
+        if size > LOCAL_LIMITS.max_bytes:
+            raise InvalidImage(f"it has {size:,} bytes; the limit is {LOCAL_LIMITS.max_bytes:,}")
+        return path.read_bytes()
+    except OSError as error:
+        raise InvalidImage(f"cannot read it: {error.strerror}") from None
+
+
 def stamp_of(path: Path) -> str:
     try:
         status = path.stat()
     except OSError as error:
-        raise Unusable(f"cannot read it: {error.strerror}") from None
+        raise InvalidImage(f"cannot read it: {error.strerror}") from None
     return f"{status.st_size} {status.st_mtime_ns}"
 
 
@@ -149,15 +231,6 @@ def _decoded_identity(picture: Image.Image) -> str:
 def _read_pages(path: Path, stamp: str) -> list[Page]:
     data = read_file(path)
     if stamp_of(path) != stamp:
-        raise Unusable("it changed during the run")
-    with _unusable():
-        numbers = images.pages(data)
+        raise InvalidImage("it changed during the run")
+    numbers = images.pages(data)
     return [Page(data, number if len(numbers) > 1 else None) for number in numbers]
-
-
-@contextmanager
-def _unusable() -> Iterator[None]:
-    try:
-        yield
-    except InvalidInput as error:
-        raise Unusable(str(error)) from None

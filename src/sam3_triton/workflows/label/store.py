@@ -2,7 +2,8 @@
 
 import json
 import os
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
 from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
@@ -39,106 +40,17 @@ class Entry:
     def as_source(self) -> Source:
         return Source(self.name, self.page, self.stamp, self.content, self.pixels)
 
-    def follow(self, source: Source, is_same_picture: bool) -> None:
+    def is_same_picture(self, source: Source) -> bool:
+        if self.pixels and self.pixels == source.pixels:
+            return True
+        return (self.page, self.content) == (source.page, source.content)
+
+    def follow(self, source: Source) -> None:
         """`content` stays while the picture does, so that new metadata does not outdate labels."""
+        is_same_picture = self.is_same_picture(source)
         self.name, self.page, self.stamp = source.name, source.page, source.stamp
         self.content = self.content if is_same_picture else source.content
         self.pixels = source.pixels or (self.pixels if is_same_picture else None)
-
-
-class Store:
-    """Safe across threads. Only one process can have it open."""
-
-    def __init__(self, output: Path) -> None:
-        with ExitStack() as stack:
-            self.database = database = Database(output)
-            stack.callback(database.close)
-            database.lock()
-            self.written = stack.enter_context(Written(database).sweeping())
-            schema.prepare(database)
-            self._opened = stack.pop_all()
-
-    def close(self) -> None:
-        self._opened.close()
-
-    def adopt(self, folder: Path, settings: dict[str, Any]) -> None:
-        """Go on with these, unless there are results from others."""
-        database = self.database
-        if database.ask("SELECT 1 FROM answers LIMIT 1"):
-            changes = _differences(database.fact("settings"), settings)
-            before = Path(database.fact("folder"))
-            if before.exists() and not before.samefile(folder):  # else it has only been moved
-                changes.append(f"the folder was {before}")
-            if changes:
-                raise InvalidInput(
-                    f"{database.output} holds results from other settings: {'; '.join(changes)}. "
-                    "Choose another output folder, or discard them with --restart"
-                )
-        database.set_fact("settings", settings)
-        database.set_fact("folder", str(folder.resolve()))
-
-    def discard(self) -> None:
-        """Forget everything, and delete the files that were made from it."""
-        self.written.remove(self.written.files())
-        with self.database.transaction():
-            for table in ("answers", "images", "facts", "sqlite_sequence"):
-                self.database.ask(f"DELETE FROM {table}")
-        self.database.ask("VACUUM")
-
-    def entries(self) -> list[Entry]:
-        rows = self.database.ask("SELECT * FROM images ORDER BY id")
-        return [Entry(number, os.fsdecode(name), *rest) for number, name, *rest in rows]
-
-    def add(self, source: Source) -> Entry:
-        ((number,),) = self.database.ask("INSERT INTO images DEFAULT VALUES RETURNING id")
-        return Entry(number, source.name, source.page, source.stamp, source.content, source.pixels)
-
-    def save(self, entry: Entry) -> None:
-        number, name, *rest = (getattr(entry, field.name) for field in fields(entry))
-        query = "REPLACE INTO images VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?)"
-        self.database.ask(query, number, os.fsencode(name), *rest)
-
-    def forget(self, entry: Entry) -> None:
-        self.written.remove(self.written.files(entry.id))
-        self.database.ask("DELETE FROM answers WHERE image = ?", entry.id)
-        self.database.ask("DELETE FROM images WHERE id = ?", entry.id)
-
-    def answer(self, entry: Entry) -> bytes | None:
-        rows = self.database.ask("SELECT answer FROM answers WHERE image = ?", entry.id)
-        return rows[0][0] if rows else None
-
-    def put(self, entry: Entry, answer: bytes) -> None:
-        with self.database.transaction():
-            if self.answer(entry) != answer:
-                entry.first_object = None
-            self.database.ask("REPLACE INTO answers VALUES (?, ?)", entry.id, answer)
-            self.save(entry)
-
-    def number_objects(self, entry: Entry, count: int) -> int:
-        """The id of the first of this answer's objects. No other object ever has one of theirs."""
-        if entry.first_object is None:
-            with self.database.transaction():
-                used = self.database.fact("objects") or 0
-                self.database.set_fact("objects", used + count)
-                entry.first_object = used + 1
-                self.save(entry)
-        return entry.first_object
-
-
-def _differences(before: dict[str, Any], now: dict[str, Any]) -> list[str]:
-    changes = []
-    for key, new in now.items():
-        old = before.get(key)
-        if old == new:
-            continue
-        if key == "prompts" and len(old or ()) != len(new):
-            key, old, new = "the number of prompts", len(old or ()), len(new)
-        elif key == "prompts":
-            pairs = enumerate(zip(old or (), new, strict=True), 1)
-            key, old, new = next((f"prompt {n}", a, b) for n, (a, b) in pairs if a != b)
-        was, is_now = (json.dumps(value, ensure_ascii=False) for value in (old, new))
-        changes.append(f"{key} was {was} and is now {is_now}")
-    return changes
 
 
 @dataclass(frozen=True, eq=False)
@@ -179,3 +91,101 @@ class Labelled:
             warnings=header["warnings"],
         )
         return cls(found, header["areas"], header["turned"])
+
+
+@dataclass(frozen=True, eq=False)
+class Store:
+    """Safe across threads."""
+
+    database: Database
+    written: Written
+
+    def adopt(self, folder: Path, settings: dict[str, Any]) -> None:
+        """Go on with these, unless there are results from others."""
+        database = self.database
+        if database.ask("SELECT 1 FROM answers LIMIT 1"):
+            changes = _differences(database.fact("settings"), settings)
+            before = Path(database.fact("folder"))
+            if before.exists() and not before.samefile(folder):  # else it has only been moved
+                changes.append(f"the folder was {before}")
+            if changes:
+                raise InvalidInput(
+                    f"{database.output} holds results from other settings: {'; '.join(changes)}. "
+                    "Choose another output folder, or discard them with --restart"
+                )
+        database.set_fact("settings", settings)
+        database.set_fact("folder", str(folder.resolve()))
+
+    def discard(self) -> None:
+        """Forget everything, and delete the files that were made from it."""
+        self.written.remove(self.written.files())
+        with self.database.transaction():
+            for table in ("answers", "images", "facts", "sqlite_sequence"):
+                self.database.ask(f"DELETE FROM {table}")
+        self.database.ask("VACUUM")
+
+    def entries(self) -> list[Entry]:
+        rows = self.database.ask("SELECT * FROM images ORDER BY id")
+        return [Entry(number, os.fsdecode(name), *rest) for number, name, *rest in rows]
+
+    def add(self, source: Source) -> Entry:
+        ((number,),) = self.database.ask("INSERT INTO images DEFAULT VALUES RETURNING id")
+        return Entry(number, *source)
+
+    def save(self, entry: Entry) -> None:
+        number, name, *rest = (getattr(entry, field.name) for field in fields(entry))
+        query = "REPLACE INTO images VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?)"
+        self.database.ask(query, number, os.fsencode(name), *rest)
+
+    def forget(self, entry: Entry) -> None:
+        self.written.remove(self.written.files(entry.id))
+        self.database.ask("DELETE FROM answers WHERE image = ?", entry.id)
+        self.database.ask("DELETE FROM images WHERE id = ?", entry.id)
+
+    def answer(self, entry: Entry) -> bytes | None:
+        rows = self.database.ask("SELECT answer FROM answers WHERE image = ?", entry.id)
+        return rows[0][0] if rows else None
+
+    def put(self, entry: Entry, answer: bytes) -> None:
+        with self.database.transaction():
+            if self.answer(entry) != answer:
+                entry.first_object = None
+            self.database.ask("REPLACE INTO answers VALUES (?, ?)", entry.id, answer)
+            self.save(entry)
+
+    def number_objects(self, entry: Entry, count: int) -> int:
+        """The id of the first of this answer's objects. No other object ever has one of theirs."""
+        if entry.first_object is None:
+            with self.database.transaction():
+                used = self.database.fact("objects") or 0
+                self.database.set_fact("objects", used + count)
+                entry.first_object = used + 1
+                self.save(entry)
+        return entry.first_object
+
+
+@contextmanager
+def open_store(output: Path) -> Iterator[Store]:
+    """Only one process can have it open."""
+    with closing(Database(output)) as database:
+        database.lock()
+        written = Written(database)
+        with written.sweeping():
+            schema.prepare(database)
+            yield Store(database, written)
+
+
+def _differences(before: dict[str, Any], now: dict[str, Any]) -> list[str]:
+    changes = []
+    for key, new in now.items():
+        old = before.get(key)
+        if old == new:
+            continue
+        if key == "prompts" and len(old or ()) != len(new):
+            key, old, new = "the number of prompts", len(old or ()), len(new)
+        elif key == "prompts":
+            pairs = enumerate(zip(old or (), new, strict=True), 1)
+            key, old, new = next((f"prompt {n}", a, b) for n, (a, b) in pairs if a != b)
+        was, is_now = (json.dumps(value, ensure_ascii=False) for value in (old, new))
+        changes.append(f"{key} was {was} and is now {is_now}")
+    return changes

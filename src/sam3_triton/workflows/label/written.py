@@ -34,6 +34,33 @@ class File(NamedTuple):
     stamp: str | None = None  # what it was made from: the image's version, a space, and any more
     checksums: str = ""
 
+    @property
+    def version(self) -> str:
+        return (self.stamp or "").partition(" ")[0]
+
+
+class _Summing(io.RawIOBase):
+    """Sums what is written, so that a run does not end by reading all its output again.
+
+    It cannot seek and has no `fileno`: either would let a writer get past the sum.
+    """
+
+    def __init__(self, file: io.FileIO) -> None:
+        self._file = file
+        self._sum = 0
+
+    @property
+    def checksum(self) -> str:
+        return f"{self._sum:08x}"
+
+    def writable(self) -> bool:
+        return True
+
+    def write(self, data: Any) -> int:
+        count = self._file.write(data)
+        self._sum = zlib.crc32(data[:count], self._sum)
+        return count
+
 
 class Written:
     """Safe across threads, apart from `move` and `remove`."""
@@ -46,7 +73,7 @@ class Written:
         self._aside: dict[str, Path] = {}
 
     @contextmanager
-    def sweeping(self) -> Iterator["Written"]:
+    def sweeping(self) -> Iterator[None]:
         """Clears away the half-written files of a run that was killed."""
         running = self._state / "running"
         if running.exists():
@@ -55,7 +82,7 @@ class Written:
                     partial.unlink()
         running.touch()
         try:
-            yield self
+            yield
         finally:
             running.unlink(missing_ok=True)
 
@@ -88,7 +115,7 @@ class Written:
 
     def copy_of(self, image: int, version: str | None) -> Path | None:
         for file in self.files(image):
-            if file.kind in COPIES and _version(file) == version and self.exists(file):
+            if file.kind in COPIES and file.version == version and self.exists(file):
                 return self.output / file.path
         return None
 
@@ -101,7 +128,7 @@ class Written:
         if os.path.lexists(target) and (target.is_symlink() or not target.is_file()):
             self.set_aside(file.path, "edited")  # writing through a link could destroy a source
         with replacing(target) as partial:
-            with io.FileIO(partial, "w") as raw, io.BufferedWriter(summing := Summing(raw)) as out:
+            with io.FileIO(partial, "w") as raw, io.BufferedWriter(summing := _Summing(raw)) as out:
                 yield out
             old, new = self._rescue(file), summing.checksum
             self._claim(file._replace(stamp=None, checksums=f"{old} {new}"))  # a kill leaves either
@@ -117,7 +144,7 @@ class Written:
 
     def retire(self, image: int, kinds: Collection[str], version: str | None = None) -> None:
         """Set aside the copies that are not of `version`, and the labels that go with them."""
-        files = [f for f in self.files(image) if f.stamp and _version(f) != version]
+        files = [f for f in self.files(image) if f.stamp and f.version != version]
         files = [file for file in files if file.kind in kinds and self.exists(file)]
         if any(file.kind in COPIES for file in files):
             for file in files:
@@ -208,10 +235,6 @@ def in_the_way(path: Path) -> InvalidInput:
     )
 
 
-def _version(file: File) -> str:
-    return (file.stamp or "").partition(" ")[0]
-
-
 def checksum(data: bytes) -> str:
     return f"{zlib.crc32(data):08x}"
 
@@ -222,26 +245,3 @@ def file_checksum(path: Path) -> str:
         while block := file.read(1 << 16):
             total = zlib.crc32(block, total)
     return f"{total:08x}"
-
-
-class Summing(io.RawIOBase):
-    """Sums what is written, so that a run does not end by reading all its output again.
-
-    It cannot seek and has no `fileno`: either would let a writer get past the sum.
-    """
-
-    def __init__(self, file: io.FileIO) -> None:
-        self._file = file
-        self._sum = 0
-
-    @property
-    def checksum(self) -> str:
-        return f"{self._sum:08x}"
-
-    def writable(self) -> bool:
-        return True
-
-    def write(self, data: Any) -> int:
-        count = self._file.write(data)
-        self._sum = zlib.crc32(data[:count], self._sum)
-        return count

@@ -1,24 +1,25 @@
-"""One self-contained page of the least confident images. Its cost does not grow with the run."""
+"""What a run reports: its numbers, and a page to review whose cost does not grow with the run."""
 
 import base64
 import bisect
 import io
 from collections import Counter
 from collections.abc import Callable, Iterator
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from html import escape
 from operator import itemgetter
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 from PIL import Image
 
 from sam3_triton import draw
 from sam3_triton.detections import Detections
+from sam3_triton.errors import InvalidImage
 from sam3_triton.masks import rle
-from sam3_triton.workflows.label.labeller import Unusable
 from sam3_triton.workflows.label.sources import Page
 from sam3_triton.workflows.label.store import Entry
-from sam3_triton.workflows.label.summary import Summary
 
 IMAGES = 48
 _SIDE = 512  # of a thumbnail
@@ -37,6 +38,52 @@ img { display: block; width: 100%; aspect-ratio: 4 / 3; object-fit: contain; bac
 figcaption { padding: .5rem .7rem }
 figcaption span { display: block; opacity: .8 }
 """  # noqa: E501
+
+
+@dataclass
+class Summary:
+    output: Path
+    settings: dict[str, Any]
+    objects: dict[str, int]  # for each class
+    images_with: dict[str, int]  # for each class, the images that have one
+    images: int = 0  # in the output, those from earlier runs included
+    empty: int = 0  # images with no objects
+    resumed: int = 0  # images whose answer an earlier run had kept
+    kept_without_source: int = 0  # images in the output whose file is gone: their copy serves
+    left_out: int = 0  # labelled images that have no file to refer to, until it returns
+    pruned: int = 0
+    splits: dict[str, int] = field(default_factory=dict)  # YOLO's, and their images
+    ignored: dict[str, str] = field(default_factory=dict)  # why the walk passed each over
+    skipped: dict[str, str] = field(default_factory=dict)  # each file's reason
+    warnings: Counter[str] = field(default_factory=Counter)  # how many images had each
+    seconds: float = 0.0
+
+    def add(self, found: Detections) -> None:
+        self.images += 1
+        self.empty += not len(found)
+        self.warnings.update(list(dict.fromkeys(found.warnings)))
+        for name, count in Counter(found.labels).items():
+            self.objects[name] += count
+            self.images_with[name] += 1
+
+    def to_dict(self) -> dict[str, Any]:
+        """What summary.json holds. It is the same whether or not the run was interrupted."""
+        return {
+            "version": 1,
+            "images": self.images,
+            "empty": self.empty,
+            "kept_without_source": self.kept_without_source,
+            "left_out": self.left_out,
+            "splits": self.splits,
+            "classes": {
+                name: {"objects": count, "images": self.images_with[name]}
+                for name, count in self.objects.items()
+            },
+            "skipped": self.skipped,
+            "ignored": self.ignored,
+            "warnings": dict(self.warnings),
+            "settings": self.settings,
+        }
 
 
 class Shortlist:
@@ -69,7 +116,7 @@ def card(name: str, read: Callable[[], Page], found: Detections) -> str:
     try:
         data = base64.b64encode(_thumbnail(read(), found, painted)).decode()
         picture = f'<img alt="{escape(name)}" src="data:image/jpeg;base64,{data}">'
-    except Unusable as error:
+    except InvalidImage as error:
         picture = f"<p>No picture: {escape(str(error))}</p>"
     if len(found):
         row = int(found.scores.argmin())

@@ -1,0 +1,337 @@
+"""The formats that a run can write."""
+
+import logging
+import os
+import posixpath
+import re
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, BinaryIO, Literal
+from urllib.parse import quote
+from xml.etree import ElementTree
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image
+
+from sam3_triton import draw
+from sam3_triton.detections import Detections
+from sam3_triton.errors import InvalidImage, InvalidInput
+from sam3_triton.masks import polygons
+from sam3_triton.masks.spans import Spans
+from sam3_triton.workflows.label.layout import YOLO_IMAGES, YOLO_LABELS
+from sam3_triton.workflows.label.store import Entry, Store
+from sam3_triton.workflows.label.writer import (
+    Add,
+    Destination,
+    Fill,
+    Item,
+    JsonList,
+    Writer,
+    saving,
+    to_json,
+)
+
+log = logging.getLogger(__name__)
+
+CocoImage = tuple[Entry, dict[str, Any], list[tuple[dict[str, Any], bytes]]]  # objects, with masks
+
+# Readers turn corners into pixel indexes, some by rounding (supervision) and some by truncating
+# (Ultralytics). From a little before a pixel's centre, both arrive at that pixel.
+_WITHIN_PIXEL = 0.4
+_NONE_HELD_OUT = (
+    "Warning: no image is held out, so data.yaml validates on the training images. "
+    "With two pictures or more, --val 0.1 holds out a tenth."
+)
+
+_LOCAL_FILES = "/data/local-files/?d="
+_LENGTH_BITS = 16
+_NOT_IN_XML = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]")  # even escaped
+
+Format = Literal[
+    "coco", "coco-polygons", "yolo", "yolo-seg", "label-studio", "label-studio-boxes", "png"
+]
+
+
+class Coco(Writer):
+    """COCO's instance format, with masks as run lengths or polygons."""
+
+    owner = "coco"
+    targets = ("annotations.json",)
+
+    def prepare(self, item: Item) -> CocoImage:
+        found = item.labelled.found
+        name = self.place_image(item)
+        objects = []
+        for row, counts in enumerate(found.rles or ()):
+            left, top, right, bottom = (round(side, 2) for side in found.boxes[row].tolist())
+            annotation = {
+                "category_id": int(found.prompt_indexes[row]) + 1,
+                "bbox": [left, top, round(right - left, 2), round(bottom - top, 2)],
+                "area": item.labelled.areas[row],
+                "iscrowd": 0,
+                "score": round(float(found.scores[row]), 6),
+            }
+            objects.append((annotation, self._segmentation(counts, found.height, found.width)))
+        size = {"width": found.width, "height": found.height}
+        return item.entry, {"id": item.entry.id, "file_name": name, **size}, objects
+
+    @contextmanager
+    def collect(self, store: Store) -> Iterator[Add]:
+        info = {"description": f"Model-labelled by sam3-triton with {self.dataset.model}"}
+        about = {"info": info, "licenses": [], "categories": self.dataset.categories}
+        with (
+            self.writing(store, "annotations.json") as file,
+            tempfile.TemporaryFile(dir=store.database.folder) as spool,
+        ):
+            annotations, images = JsonList(file), JsonList(spool)
+
+            def add(prepared: CocoImage) -> None:
+                entry, image, objects = prepared
+                images.add(to_json(image))
+                first = store.number_objects(entry, len(objects))
+                for number, (annotation, segmentation) in enumerate(objects, first):
+                    ids = {"id": number, "image_id": entry.id}
+                    head = to_json(ids | annotation)[:-1]
+                    annotations.add(head, b',"segmentation":', segmentation, b"}")
+
+            file.write(to_json(about)[:-1] + b',\n"annotations":[')
+            yield add
+            file.write(b'\n],\n"images":[')
+            spool.seek(0)
+            shutil.copyfileobj(spool, file)
+            file.write(b"\n]}\n")
+
+    def _segmentation(self, counts: str, height: int, width: int) -> bytes:
+        if self.dataset.format == "coco-polygons":
+            # pycocotools fails on an empty list of polygons, so an empty mask gets a point.
+            pieces = polygons.from_rle(counts, height, width)
+            flat = [polygons.for_rounding(piece).ravel().tolist() for piece in pieces]
+            return to_json(flat or [[0.0] * 6])
+        # Of the characters in `counts`, JSON escapes only this one. `json` takes 4 times as long.
+        escaped = counts.encode().replace(b"\\", b"\\\\")
+        return b'{"size":[%d,%d],"counts":"%b"}' % (height, width, escaped)
+
+
+class Yolo(Writer):
+    """Ultralytics' layout: images/, labels/ and data.yaml, with boxes or polygons."""
+
+    owner = "yolo"
+    kinds = (YOLO_IMAGES, YOLO_LABELS)
+    targets = ("data.yaml", "images", "labels")
+
+    def prepare(self, item: Item) -> Entry:
+        lines = _polygon_lines if self.dataset.format == "yolo-seg" else _box_lines
+
+        def fill(file: BinaryIO) -> None:
+            file.writelines(map(str.encode, lines(item.labelled.found)))
+
+        # A copy, never a link: Ultralytics saves over a JPEG that it takes for damaged.
+        self.copy_upright(item, YOLO_IMAGES)
+        self.write(item, YOLO_LABELS, lambda: (".txt", fill), variant=lines.__name__)
+        return item.entry
+
+    @contextmanager
+    def collect(self, store: Store) -> Iterator[Add]:
+        import yaml
+
+        entries: list[Entry] = []
+        yield entries.append
+        splits = {entry.split for entry in entries}
+        if "val" not in splits:
+            log.warning(_NONE_HELD_OUT)
+        description = {  # no `path`: the others are then relative to this file, wherever it moves
+            "train": "images/train",
+            "val": "images/val" if "val" in splits else "images/train",  # readers demand one
+            **({"test": "images/test"} if "test" in splits else {}),
+            "nc": len(self.dataset.class_names),
+            "names": dict(enumerate(self.dataset.class_names)),
+        }
+        with self.writing(store, "data.yaml") as file:
+            file.write(yaml.safe_dump(description, sort_keys=False, allow_unicode=True).encode())
+
+
+def _box_lines(found: Detections) -> Iterator[str]:
+    corners = (found.boxes.astype(float) / ([found.width, found.height] * 2)).clip(0, 1)
+    for index, box in zip(found.prompt_indexes, corners, strict=True):
+        yield _line(index, [*(box[:2] + box[2:]) / 2, *box[2:] - box[:2]])
+
+
+def _polygon_lines(found: Detections) -> Iterator[str]:
+    size = (found.width, found.height)
+    for row, counts in enumerate(found.rles or ()):
+        pixels = np.floor(polygons.single_from_rle(counts, found.height, found.width))
+        if not len(pixels):
+            continue  # an empty mask has no outline
+        distinct = pixels[(pixels != np.roll(pixels, 1, 0)).any(1)]
+        corners = distinct if len(distinct) >= 3 else pixels  # fewer would read as a box
+        yield _line(found.prompt_indexes[row], ((corners + _WITHIN_PIXEL) / size).ravel().tolist())
+
+
+def _line(index: int, numbers: list[float]) -> str:
+    return f"{index} {' '.join(f'{number:.6f}' for number in numbers)}\n"
+
+
+class LabelStudio(Writer):
+    """Tasks with predictions, and the labelling interface that matches them."""
+
+    owner = "label-studio"
+    targets = ("tasks.json", "label_config.xml")
+
+    def __init__(self, dataset: Destination) -> None:
+        super().__init__(dataset)
+        for name in dataset.class_names:
+            if wrong := _NOT_IN_XML.search(name):
+                raise InvalidInput(
+                    f"the class {name!r} holds U+{ord(wrong[0]):04X}, which label_config.xml cannot"
+                )
+        self._as_masks = dataset.format == "label-studio"
+        self._tag = "BrushLabels" if self._as_masks else "RectangleLabels"
+
+    def prepare(self, item: Item) -> bytes:
+        found = item.labelled.found
+        folder = "images" if self.dataset.copy_images else self.dataset.folder.name
+        path = posixpath.normpath(posixpath.join(folder, self.place_image(item)))
+        address = _LOCAL_FILES + quote(os.fsencode(path))
+        prediction: dict[str, Any] = {
+            "model_version": self.dataset.model,
+            "result": [self._region(found, row) for row in range(len(found))],
+        }
+        if len(found):  # sorting tasks by it puts the least confident first
+            prediction["score"] = round(float(found.scores.min()), 6)
+        return to_json({"data": {"image": address}, "predictions": [prediction]})
+
+    @contextmanager
+    def collect(self, store: Store) -> Iterator[Add]:
+        with self.writing(store, "tasks.json") as file:
+            file.write(b"[")
+            yield JsonList(file).add
+            file.write(b"\n]\n")
+        with self.writing(store, "label_config.xml") as file:
+            file.write(self._interface())
+
+    def _region(self, found: Detections, row: int) -> dict[str, Any]:
+        if self._as_masks:
+            value: dict[str, Any] = {"format": "rle", "rle": brush_rle(found.mask(row))}
+        else:
+            percent = found.boxes[row].astype(float) * 100 / ([found.width, found.height] * 2)
+            percent[2:] -= percent[:2]
+            value = dict(zip(("x", "y", "width", "height"), percent.round(4).tolist(), strict=True))
+            value["rotation"] = 0
+        kind = self._tag.lower()
+        return {
+            "id": f"object{row + 1}",
+            "type": kind,
+            "from_name": "label",
+            "to_name": "image",
+            "original_width": found.width,
+            "original_height": found.height,
+            "image_rotation": 0,
+            "score": round(float(found.scores[row]), 6),
+            "value": {**value, kind: [found.prompt_labels[found.prompt_indexes[row]]]},
+        }
+
+    def _interface(self) -> bytes:
+        view = ElementTree.Element("View")
+        ElementTree.SubElement(view, "Image", name="image", value="$image", zoom="true")
+        labels = ElementTree.SubElement(view, self._tag, name="label", toName="image")
+        for index, name in enumerate(self.dataset.class_names):
+            colour = f"#{bytes(draw.colour(index)).hex()}"
+            ElementTree.SubElement(labels, "Label", value=name, background=colour)
+        ElementTree.indent(view)
+        return f"{ElementTree.tostring(view, 'unicode')}\n".encode()
+
+
+def brush_rle(mask: NDArray[np.bool_]) -> list[int]:
+    """Label Studio's bit-packed runs over the RGBA bytes of a mask, row by row."""
+    flat = mask.ravel()
+    total = 4 * flat.size
+    changes = 4 * (np.flatnonzero(flat[1:] != flat[:-1]) + 1)
+    starts = np.union1d(changes, np.arange(0, total, 2**_LENGTH_BITS))
+    lengths = np.diff(starts, append=total)
+    # The count of bytes; then, each less 1, a byte's width and the four widths of a length.
+    header = [_bits(total, 32), _bits(7, 5), *[_bits(_LENGTH_BITS - 1, 4)] * 4]
+    # A flag for "one value, repeated", which width of length (the first), the length, the value.
+    runs = 0b100 << _LENGTH_BITS + 8 | (lengths - 1) << 8 | flat[starts // 4] * 255
+    return np.packbits(np.concatenate([*header, _bits(runs, 3 + _LENGTH_BITS + 8)])).tolist()
+
+
+def _bits(values: int | NDArray[np.int64], width: int) -> NDArray[np.uint8]:
+    return (np.reshape(values, (-1, 1)) >> np.arange(width)[::-1] & 1).astype(np.uint8).ravel()
+
+
+class PngMasks(Writer):
+    """Two pictures for each image: every pixel's class, and its object. 0 is the background."""
+
+    owner = "png"
+    kinds = (*Writer.kinds, "masks", "instances")
+    targets = ("masks.json", "masks", "instances")
+
+    def prepare(self, item: Item) -> bytes:
+        found = item.labelled.found
+        if len(found) >= 2**16:
+            raise InvalidImage(f"it has {len(found):,} objects; a PNG can number {2**16 - 1:,}")
+        name = self.place_image(item)
+        paths = {
+            "mask": self.write(item, "masks", lambda: saving(_class_map(found), ".png")),
+            "instances": self.write(item, "instances", lambda: saving(_object_map(found), ".png")),
+        }
+        objects = [
+            {"id": row + 1, "class_id": int(index) + 1, "score": round(float(found.scores[row]), 6)}
+            for row, index in enumerate(found.prompt_indexes)
+        ]
+        return to_json({"file_name": name, **paths, "objects": objects})
+
+    @contextmanager
+    def collect(self, store: Store) -> Iterator[Add]:
+        with self.writing(store, "masks.json") as file:
+            file.write(b'{"version":1,"classes":%b,\n"images":[' % to_json(self.dataset.categories))
+            yield JsonList(file).add
+            file.write(b"\n]}\n")
+
+
+class Overlays(Writer):
+    owner = "overlays"
+    kinds = ("overlays",)
+    targets = ("overlays",)
+
+    def prepare(self, item: Item) -> None:
+        def make() -> tuple[str, Fill]:
+            return saving(draw.draw(item.picture(), item.labelled.found, in_place=True), ".jpg")
+
+        self.write(item, "overlays", make)
+
+
+def _painted(found: Detections, values: Any, dtype: type) -> Image.Image:
+    pixels: Any = np.zeros((found.height, found.width), dtype)
+    for row, counts in reversed(list(enumerate(found.rles or ()))):  # the best lie on top
+        mask = Spans.from_rle(counts, found.height)
+        if bounds := mask.bounds:
+            left, top, right, bottom = bounds
+            pixels[top:bottom, left:right][mask.painted(bounds)] = values[row]
+    return Image.fromarray(pixels)
+
+
+def _object_map(found: Detections) -> Image.Image:
+    return _painted(found, range(1, len(found) + 1), np.uint16)
+
+
+def _class_map(found: Detections) -> Image.Image:
+    count = len(found.prompt_labels)
+    picture = _painted(found, found.prompt_indexes + 1, np.uint8 if count < 256 else np.uint16)
+    if count < 256:  # as in Pascal VOC: numbers to a program, colours to a person
+        picture.putpalette([0, 0, 0, *(part for n in range(255) for part in draw.colour(n))])
+    return picture
+
+
+WRITERS: dict[str, type[Writer]] = {
+    "coco": Coco,
+    "coco-polygons": Coco,
+    "yolo": Yolo,
+    "yolo-seg": Yolo,
+    "label-studio": LabelStudio,
+    "label-studio-boxes": LabelStudio,
+    "png": PngMasks,
+}
