@@ -27,7 +27,7 @@ from PIL import Image
 from pycocotools import mask as coco
 
 from sam3_triton import Box, Client, InvalidInput, Prompt, Sam3Error
-from sam3_triton.bench.machine import gpu_memory_used
+from sam3_triton.bench.meters import gpu_memory_used
 from sam3_triton.deployment import ModelOptions
 from sam3_triton.host import keys
 from sam3_triton.masks import rle

@@ -20,11 +20,11 @@ from sam3_triton.prompts import format_phrases
 
 pytest.importorskip("gradio")
 
-from sam3_triton.app import examples, outlines, snippets
+from sam3_triton.app import examples, snippets
 from sam3_triton.app.answers import Candidates
 from sam3_triton.app.backend import Service
 from sam3_triton.app.pictures import Picture
-from sam3_triton.app.screen import Controls, render
+from sam3_triton.app.screen import Controls, render, svg_path
 
 
 def add(backend, name="scene1.png", data=None):
@@ -151,13 +151,13 @@ def filled(path, height, width):
 @pytest.mark.parametrize("density", [0, 0.1, 0.5, 0.9, 1])
 def test_an_outline_covers_exactly_its_mask(density):
     mask = np.random.default_rng(0).random((23, 31)) < density
-    np.testing.assert_array_equal(filled(outlines.svg_path(rle.encode(mask), 23, 31), 23, 31), mask)
+    np.testing.assert_array_equal(filled(svg_path(rle.encode(mask), 23, 31), 23, 31), mask)
 
 
 def test_a_large_pictures_outline_is_coarser_but_in_place():
     mask = np.zeros((60, 4000), bool)
     mask[10:50, 3000:3500] = mask[5, 7] = True
-    drawn = filled(outlines.svg_path(rle.encode(mask), 60, 4000), 60, 4000)
+    drawn = filled(svg_path(rle.encode(mask), 60, 4000), 60, 4000)
     assert drawn[5, 7] and drawn[11:49, 3001:3499].all()
     assert drawn.sum() < 1.1 * mask.sum()
 

@@ -11,7 +11,7 @@ from support.scenes import SCENE, SCENES
 from support.servers import metric
 
 from sam3_triton import demo
-from sam3_triton.bench import scenarios, suite, timing
+from sam3_triton.bench import meters, scenarios, suite
 from sam3_triton.bench.baselines import Baseline
 from sam3_triton.bench.workload import UNCACHED, Workload
 
@@ -67,7 +67,7 @@ def test_every_file_counts_equally_in_a_median(name, count):
 
     workload = Workload("three", [b"a", b"b", b"c"], "cup")
     result = getattr(scenarios, name)(SimpleNamespace(segment=segment), workload, count)
-    timed = sent[timing.WARM_UPS :][: result["requests"]]
+    timed = sent[meters.WARM_UPS :][: result["requests"]]
     assert timed.count(b"a") == timed.count(b"b") == timed.count(b"c") >= count / 3
 
 
@@ -96,7 +96,7 @@ def test_a_fast_mode_is_named_by_the_size_that_ran():
 
 def test_the_table_of_a_running_server(server, monkeypatch):
     monkeypatch.setattr("sam3_triton.bench.scenarios.MANY_PROMPTS", 2)
-    monkeypatch.setattr(timing, "WARM_UPS", 1)
+    monkeypatch.setattr(meters, "WARM_UPS", 1)
     flags = ("--prompt", " ".join("a" * 30), "--baselines", "bf16", *FEW)  # the longest phrase
     done = sam3("bench", "--url", server.grpc, "--image", SCENE, *flags)
     for row in ("torch runtime", "Throughput", "further prompt", "already seen", "4K JPEG"):
@@ -145,15 +145,15 @@ def test_the_baselines_checkpoint_is_opened_before_the_server_is_timed(server, m
 
 def test_the_slowest_requests_keep_their_own_stages(monkeypatch):
     clock, stolen = SimpleNamespace(now=0), iter([100, 130])
-    monkeypatch.setattr(timing, "time", SimpleNamespace(perf_counter=lambda: clock.now / 1000))
-    monkeypatch.setattr(timing.machine, "stolen_ms", lambda: next(stolen))
+    monkeypatch.setattr(meters, "time", SimpleNamespace(perf_counter=lambda: clock.now / 1000))
+    monkeypatch.setattr(meters, "stolen_ms", lambda: next(stolen))
 
     def call(number):
-        ms = {0: 900, timing.WARM_UPS + 3: 50, timing.WARM_UPS + 7: 80}.get(number, 10)
+        ms = {0: 900, meters.WARM_UPS + 3: 50, meters.WARM_UPS + 7: 80}.get(number, 10)
         clock.now += ms
         return {"vision": ms - 1}
 
-    result = timing.latency(call, 20)
+    result = meters.latency(call, 20)
     assert result["slowest"][:2] == [
         {"number": 7, "ms": 80, "stages_ms": {"vision": 79}},
         {"number": 3, "ms": 50, "stages_ms": {"vision": 49}},

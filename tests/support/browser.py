@@ -42,7 +42,7 @@ def running_app(backend):
     """Yields the app's address."""
     import uvicorn
 
-    from sam3_triton.app.launch import create_app
+    from sam3_triton.app.web import create_app
 
     config = uvicorn.Config(create_app(backend), log_level="warning", timeout_graceful_shutdown=1)
     server = uvicorn.Server(config)

@@ -44,17 +44,14 @@ class Candidates:
     def at(self, conf: float, group_similar: bool) -> Detections:
         """What `segment` would return with these options."""
         found, kept = self.candidates, np.zeros(len(self.candidates), bool)
-        for index, part in enumerate(part for group in self.groups for part in group):
+        parts = [part for group in self.groups for part in group]
+        for index, part in enumerate(parts):
             own = np.flatnonzero(found.prompt_indexes == index)
             scores, boxes = found.scores[own], found.boxes[own]
             kept[own[selection.choose(part, scores, boxes, conf, group_similar)]] = True
-        return selection.rejoin(replace(found[kept], warnings=self._warnings(conf)), self.groups)
-
-    def _warnings(self, conf: float) -> list[str]:
-        """Without those about a cap that only the low threshold reached."""
-        found = self.candidates
-        parts = [part for group in self.groups for part in group]
+        # A cap that only the low threshold reached is worth no warning.
         counts = np.bincount(found.prompt_indexes).tolist()  # at the cap, these are the cap
         thinned = set(found.prompt_indexes[found.scores <= np.float32(conf)].tolist())
         moot = {selection.cap_warning(parts[index], counts[index]) for index in thinned}
-        return [warning for warning in found.warnings if warning not in moot]
+        warnings = [warning for warning in found.warnings if warning not in moot]
+        return selection.rejoin(replace(found[kept], warnings=warnings), self.groups)

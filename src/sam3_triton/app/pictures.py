@@ -57,10 +57,8 @@ def base_name(name: str) -> str:
 class Pictures:
     """Forgets the least recently used when full. Its page then sends it again, unasked."""
 
-    def __init__(
-        self, max_bytes: int = MAX_BYTES_KEPT, max_pictures: int = MAX_PICTURES_KEPT
-    ) -> None:
-        self._max_bytes, self._max_pictures = max_bytes, max_pictures
+    def __init__(self, max_bytes: int = MAX_BYTES_KEPT) -> None:
+        self._max_bytes = max_bytes
         self._kept: OrderedDict[str, Picture] = OrderedDict()
         self._lock = threading.Lock()
 
@@ -90,4 +88,4 @@ class Pictures:
 
     def _is_overfull(self) -> bool:
         size = sum(len(picture.data) + len(picture.preview) for picture in self._kept.values())
-        return size > self._max_bytes or len(self._kept) > self._max_pictures
+        return size > self._max_bytes or len(self._kept) > MAX_PICTURES_KEPT

@@ -2,11 +2,14 @@
 
 import math
 import os
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
+import contourpy
+import numpy as np
+
 from sam3_triton import draw
-from sam3_triton.app import outlines, snippets
+from sam3_triton.app import snippets
 from sam3_triton.app.answers import LOWEST_CONF, Candidates, Shown, View
 from sam3_triton.app.backend import Service, sentence
 from sam3_triton.app.downloads import DOWNLOADS
@@ -14,11 +17,13 @@ from sam3_triton.app.pictures import Picture
 from sam3_triton.detections import Detections
 from sam3_triton.errors import InvalidInput, Sam3Error, ServerUnavailable
 from sam3_triton.masks import rle
+from sam3_triton.masks.spans import Spans
 from sam3_triton.prompts import Box, Prompt, parse_phrases
 
 NO_CALL = "# The call for what is on screen will be here."
 _STAGE_NAMES = {"decode": "read image", "round_trip": "round trip"}
 _MOST_NOTES = 5  # about prompts that found nothing
+_MOST_CELLS = 1600  # along the picture's longer side: a screen shows no more
 
 
 @dataclass(frozen=True)
@@ -33,7 +38,7 @@ class Controls:
 
 @dataclass
 class Screen:
-    content: dict[str, Any] = field(default_factory=dict)  # for the page's scripts
+    content: dict[str, Any]  # for the page's scripts
     python: str = NO_CALL
     curl: str = NO_CALL
 
@@ -96,7 +101,7 @@ def _content(picture: Picture, answer: Candidates, shown: Shown, conf: float) ->
 
     def outline(counts: str) -> str:
         if counts not in answer.outlines:
-            answer.outlines[counts] = outlines.svg_path(counts, found.height, found.width)
+            answer.outlines[counts] = svg_path(counts, found.height, found.width)
         return answer.outlines[counts]
 
     objects = [
@@ -138,7 +143,7 @@ def _legend(found: Detections, index: int) -> dict[str, Any]:
         "label": found.prompt_labels[index],
         "count": int((found.prompt_indexes == index).sum()),
         "colour": f"rgb({red} {green} {blue})",
-        "ink": "#111" if 0.299 * red + 0.587 * green + 0.114 * blue > 125 else "#fff",
+        "ink": "#111" if draw.is_light((red, green, blue)) else "#fff",
     }
 
 
@@ -164,3 +169,23 @@ def _nothing_found(prompt: Prompt, best: float, conf: float) -> str:
     # Rounded down, so that the score never looks as if it had passed.
     score = math.floor(best * 1000) / 1000
     return f"Nothing found for {name}. The best score is {score:.3f}: {advice}."
+
+
+def svg_path(counts: str, height: int, width: int) -> str:
+    """A mask in the picture's pixels, as a path that stays sharp at any window size.
+
+    Holes are rings of their own: fill by the even-odd rule.
+    """
+    cell = math.ceil(max(height, width) / _MOST_CELLS)
+    fine = Spans.from_rle(counts, height)
+    mask = Spans.union([Spans(fine.x // cell, fine.top // cell, -(-fine.bottom // cell))])
+    if (bounds := mask.bounds) is None:
+        return ""
+    pixels = np.pad(mask.painted(bounds), 1)
+    paths = []
+    for line in contourpy.contour_generator(z=pixels, line_type="Separate").lines(0.5):
+        ring = (np.asarray(line) + bounds[:2] - 0.5) * cell
+        steps = np.diff(ring, axis=0)
+        corners = ring[:-1][(steps != np.roll(steps, 1, axis=0)).any(1)]
+        paths.append("M" + " ".join(f"{value:g}" for value in corners.ravel().tolist()) + "Z")
+    return "".join(paths)

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from PIL import Image
 
-from sam3_triton.bench import timing
+from sam3_triton.bench import meters
 from sam3_triton.bench.workload import MASKS, Workload
 from sam3_triton.contract import PADDING_LABEL
 from sam3_triton.verify.reference import load_reference
@@ -35,7 +35,7 @@ class Baseline:
         }
 
     @torch.inference_mode()
-    def segment(self, file: bytes, prompt: str) -> tuple[tuple[torch.Tensor, ...], timing.Stages]:
+    def segment(self, file: bytes, prompt: str) -> tuple[tuple[torch.Tensor, ...], meters.Stages]:
         """The best scores, with their boxes and full-size masks, in host memory."""
         started = self._now()
         image = Image.open(io.BytesIO(file)).convert("RGB")
@@ -61,10 +61,10 @@ class Baseline:
 def measure(
     kind: str, folder: Path, size: int, device: str, workload: Workload, count: int
 ) -> dict[str, Any]:
-    def ask(baseline: Baseline, number: int) -> timing.Stages:
+    def ask(baseline: Baseline, number: int) -> meters.Stages:
         return baseline.segment(workload.file(number), workload.prompt)[1]
 
     count = workload.whole_passes(count)
-    result = timing.latency(partial(ask, Baseline(kind, folder, size, device)), count)
+    result = meters.latency(partial(ask, Baseline(kind, folder, size, device)), count)
     torch.cuda.empty_cache()
     return result

@@ -7,7 +7,7 @@ from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
-from sam3_triton.bench import timing
+from sam3_triton.bench import meters
 from sam3_triton.bench.workload import CACHED, UNCACHED, Workload
 from sam3_triton.client import Client
 
@@ -17,14 +17,14 @@ MANY_PROMPTS = 16
 MODEL_STAGES = ("text", "vision", "geometry", "decoder")
 
 
-def _ask(client: Client, workload: Workload, prompts: Sequence[str], number: int) -> timing.Stages:
+def _ask(client: Client, workload: Workload, prompts: Sequence[str], number: int) -> meters.Stages:
     timings = client.segment(workload.file(number), prompts, **UNCACHED).timings
     return timings | {"model": sum(timings.get(stage, 0) for stage in MODEL_STAGES)}
 
 
 def one_client(client: Client, workload: Workload, count: int) -> dict[str, Any]:
     ask = partial(_ask, client, workload, [workload.prompt])
-    result = timing.latency(ask, workload.whole_passes(count))
+    result = meters.latency(ask, workload.whole_passes(count))
     masks = client.segment(workload.file(0), workload.prompt, **UNCACHED).rles or []
     return result | {"masks": len(masks), "mask_bytes": sum(map(len, masks))}
 
@@ -32,7 +32,7 @@ def one_client(client: Client, workload: Workload, count: int) -> dict[str, Any]
 def one_mask(client: Client, workload: Workload, count: int) -> dict[str, Any]:
     """Shows what the reply costs. Random weights give masks of noise, and so large replies."""
     options: dict[str, Any] = {**UNCACHED, "max_detections": 1}
-    return timing.latency(
+    return meters.latency(
         lambda number: client.segment(workload.file(number), workload.prompt, **options).timings,
         workload.whole_passes(count),
     )
@@ -42,22 +42,22 @@ def many_clients(url: str, workload: Workload, clients: int, seconds: float) -> 
     with ExitStack() as stack:
         connections = [stack.enter_context(Client(url)) for _ in range(clients)]
         calls = [partial(_ask, client, workload, [workload.prompt]) for client in connections]
-        return timing.throughput(calls, seconds)
+        return meters.throughput(calls, seconds)
 
 
 def many_prompts(client: Client, workload: Workload, count: int) -> dict[str, Any]:
     prompts = [workload.phrase(number) for number in range(MANY_PROMPTS)]
-    return timing.latency(partial(_ask, client, workload, prompts), workload.whole_passes(count))
+    return meters.latency(partial(_ask, client, workload, prompts), workload.whole_passes(count))
 
 
 def seen_image(client: Client, workload: Workload, count: int) -> dict[str, Any]:
     """The image's features are cached. The phrase is new, even to a server benchmarked before."""
 
-    def ask(number: int) -> timing.Stages:
+    def ask(number: int) -> meters.Stages:
         phrase = workload.phrase(secrets.token_hex(4))
         return client.segment(workload.file(0), phrase, **CACHED).timings
 
-    result = timing.latency(ask, count)
+    result = meters.latency(ask, count)
     cached = not result["stages_ms"].get("vision")
     if not cached:
         log.warning("The server did not cache the image, so there is no figure for a seen image.")

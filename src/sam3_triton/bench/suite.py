@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from dataclasses import asdict, dataclass, replace
 from typing import TYPE_CHECKING, Any
 
-from sam3_triton.bench import machine, scenarios
+from sam3_triton.bench import meters, scenarios
 from sam3_triton.bench.workload import Workload
 from sam3_triton.client import Client
 from sam3_triton.deployment import ModelOptions
@@ -27,17 +27,15 @@ Result = dict[str, Any]
 @dataclass(frozen=True)
 class Plan:
     workload: Workload
-    model: (
-        ModelOptions | None
-    )  # what to start, unless there is a `url`; also the baselines' weights
-    url: str | None = None
-    flags: tuple[str, ...] = ()  # for `sam3 serve`
-    baselines: tuple[str, ...] = BASELINES
-    requests: int = 300
-    clients: int = 8
-    seconds: float = 10
-    quick: bool = False  # one client's latency only
-    fast_modes: bool = False
+    model: ModelOptions  # what to start, unless there is a `url`; also the baselines' weights
+    url: str | None
+    flags: tuple[str, ...]  # for `sam3 serve`
+    baselines: tuple[str, ...]
+    requests: int
+    clients: int
+    seconds: float
+    quick: bool  # one client's latency only
+    fast_modes: bool
 
     def __post_init__(self) -> None:
         if unknown := [kind for kind in self.baselines if kind not in BASELINES]:
@@ -53,11 +51,8 @@ class Plan:
 
 def run(plan: Plan) -> Result:
     weights = _baseline_weights(plan)  # first, so that a wrong name costs no measurements
-    result: Result = {"machine": machine.describe(), "images": plan.workload.name}
-    if plan.url:
-        result |= _measure(plan, plan.url)
-    elif plan.model:
-        result |= _measure_own_servers(plan, plan.model)
+    result: Result = {"machine": meters.describe_machine(), "images": plan.workload.name}
+    result |= _measure(plan, plan.url) if plan.url else _measure_own_servers(plan)
     result["baselines"] = _measure_baselines(plan, weights, result["server"]) if weights else {}
     return {"format_version": FORMAT_VERSION} | _headlines(result) | result
 
@@ -86,24 +81,24 @@ def _measure(plan: Plan, url: str) -> Result:
 @contextmanager
 def _server(plan: Plan, model: ModelOptions) -> Iterator[tuple[str, Result]]:
     """An address, and facts about the server that are complete once the block has ended."""
-    idle, started = machine.gpu_memory_used(), time.perf_counter()
+    idle, started = meters.gpu_memory_used(), time.perf_counter()
     with temporary_server(model, *plan.flags) as server, Client(server.grpc) as client:
         facts: Result = {"start_seconds": round(time.perf_counter() - started, 2)}
         yield server.grpc, facts
         scenarios.fill_caches(client, plan.workload)
-        growth = [used - was for used, was in zip(machine.gpu_memory_used(), idle, strict=True)]
+        growth = [used - was for used, was in zip(meters.gpu_memory_used(), idle, strict=True)]
         on_gpu = growth and client.info().device == "cuda"
         facts["gpu_memory_gb"] = round(max(growth), 2) if on_gpu else None
 
 
-def _measure_own_servers(plan: Plan, model: ModelOptions) -> Result:
-    with _server(plan, model) as (url, first):
+def _measure_own_servers(plan: Plan) -> Result:
+    with _server(plan, plan.model) as (url, first):
         result = _measure(plan, url)
     result["first_start"] = first
     # These only load what the gate has passed, or are not judged by their answers.
-    ungated = replace(model, gate=False)
+    ungated = replace(plan.model, gate=False)
     if not plan.quick:
-        with _server(plan, model) as (_, result["warm_start"]):
+        with _server(plan, plan.model) as (_, result["warm_start"]):
             pass
         with _server(plan, replace(ungated, max_batch=1)) as (url, result["max_batch_1"]):
             _measure(replace(plan, requests=min(plan.requests, 20), seconds=1), url)
@@ -126,7 +121,7 @@ def _measure_mode(plan: Plan, model: ModelOptions) -> Result:
 
 
 def _baseline_weights(plan: Plan) -> "Checkpoint | None":
-    if not plan.baselines or plan.model is None:
+    if not plan.baselines:
         return None
     from sam3_triton.network.checkpoint import Checkpoint
 

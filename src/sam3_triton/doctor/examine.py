@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import partial
 
-from sam3_triton.doctor import docker, hub, libraries, machine
+from sam3_triton.doctor import hub, libraries, machine
 from sam3_triton.doctor.findings import Finding
 from sam3_triton.host.gpus import Driver, unfit
 
@@ -37,7 +37,7 @@ def examine(checkpoint: str, driver: Driver | None) -> list[Finding]:
         libraries.tensorrt,
         libraries.trtexec,
         libraries.triton,
-        docker.docker,
+        machine.docker,
         machine.shared_memory,
         machine.cache_disk,
         machine.cache_size,
@@ -47,10 +47,7 @@ def examine(checkpoint: str, driver: Driver | None) -> list[Finding]:
 
 def examine_for_docker(driver: Driver | None) -> list[Finding]:
     """Only what `just serve` needs of the host."""
-    found = _run(partial(machine.gpu, driver), docker.docker, hub.weights_in_docker)
-    if found[-1].name == hub.NAME and "token" in found[-1].fix and docker.has_started_before():
-        # The weights may be in the volume, which cannot be read from here.
-        found[-1] = replace(found[-1], status="warning")
+    found = _run(partial(machine.gpu, driver), machine.docker, hub.weights_in_docker)
     if sys.platform != "linux":
         found.insert(0, Finding("System", "failed", sys.platform, "Use Linux, or WSL 2."))
     return found

@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 Status = Literal["ok", "warning", "failed"]
-IN_CHECKOUT = "In a checkout of sam3-triton, run:"
 
 
 @dataclass(frozen=True)

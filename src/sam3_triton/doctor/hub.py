@@ -6,7 +6,8 @@ from pathlib import Path
 
 import httpx
 
-from sam3_triton.doctor.findings import Finding
+from sam3_triton.doctor.findings import Finding, Status
+from sam3_triton.doctor.machine import has_docker_volume
 
 NAME = "Weights"
 _TRUE = ("1", "true", "yes", "on")
@@ -41,10 +42,12 @@ def weights_in_docker() -> Finding:
     if Path(checkpoint).expanduser().is_dir():
         fix = "Give it as CHECKPOINT_DIR instead, which mounts it."
         return Finding(NAME, "failed", f"the container cannot see the folder {checkpoint}", fix)
-    return access(checkpoint, os.environ.get("HF_TOKEN", ""))
+    # The weights may be in the volume, which cannot be read from here.
+    refused: Status = "warning" if has_docker_volume() else "failed"
+    return access(checkpoint, os.environ.get("HF_TOKEN", ""), refused)
 
 
-def access(repository: str, token: str) -> Finding:
+def access(repository: str, token: str, refused: Status = "failed") -> Finding:
     if not re.fullmatch(r"\w[\w.-]*/[\w.-]+", repository, re.ASCII):
         fix = "Name a folder, a Hub repository such as facebook/sam3, 'demo' or 'random'."
         return Finding(NAME, "failed", f"{repository} is no folder and no Hub repository", fix)
@@ -83,5 +86,5 @@ def access(repository: str, token: str) -> Finding:
     }
     if status in refusals:
         detail, fix = refusals[status]
-        return Finding(NAME, "failed", detail, f"{fix} The checkpoint 'demo' needs no token.")
+        return Finding(NAME, refused, detail, f"{fix} The checkpoint 'demo' needs no token.")
     return Finding(NAME, "warning", f"{hub} answers with HTTP {status}", network)

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from importlib.util import find_spec
 
 from sam3_triton.artifacts.toolkit import IMAGE_TRTEXEC
-from sam3_triton.doctor.findings import IN_CHECKOUT, Finding, ask, ask_python
+from sam3_triton.doctor.findings import Finding, ask, ask_python
 from sam3_triton.errors import SetupError
 from sam3_triton.server.shared.installation import Installation
 from sam3_triton.verify.process import reference_python
@@ -35,7 +35,7 @@ _TENSORRT_MODULES = ("tensorrt", "tensorrt_bindings", "tensorrt_rtx", "tensorrt_
 
 
 def install(extra: str) -> str:
-    return f'{IN_CHECKOUT} pip install ".[{extra}]"'
+    return f'In a checkout of sam3-triton, run: pip install ".[{extra}]"'
 
 
 def _lacking(name: str, extra: str, *modules: str) -> Finding | None:

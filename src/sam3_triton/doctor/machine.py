@@ -1,10 +1,12 @@
-"""The GPU, its driver, compilers, shared memory, disk and the cache."""
+"""The GPU, its driver, compilers, shared memory, disk, the cache and Docker."""
 
+import json
 import os
 import re
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from sam3_triton.doctor.findings import Finding, ask
 from sam3_triton.host.cache import cache_dir, usage
@@ -18,6 +20,8 @@ _NEW_DRIVER = "Install NVIDIA's driver, version 580 or later"
 # The image brings CUDA 13 to older drivers ("forward compatibility"), but not to these cards.
 _CONSUMER_CARDS = re.compile("GeForce|TITAN")
 _OLDEST_BRIDGED_CUDA = (12, 2)  # driver 535
+VOLUME = "sam3-triton_cache"  # compose.yaml's project and volume
+_IMAGE_GB = 30
 
 
 def gpu(driver: Driver | None) -> Iterator[Finding]:
@@ -122,3 +126,54 @@ def room(name: str, folder: Path, wanted_gb: int, fix: str) -> Finding:
 
 def nearest_existing(path: Path) -> Path:
     return next(place for place in (path, *path.parents) if os.access(place, os.F_OK))
+
+
+def docker() -> Iterator[Finding]:
+    if shutil.which("docker") is None:
+        fix = "Install Docker Engine: https://docs.docker.com/engine/install/"
+        yield Finding("Docker", "failed", "not installed", fix)
+        return
+    worked, text = ask("docker", "info", "--format", "{{json .}}")
+    info: dict[str, Any]
+    try:
+        info = dict(json.loads(text)) if worked else {"ServerErrors": [text]}
+    except (ValueError, TypeError):
+        info = {"ServerErrors": ["`docker info` gave no JSON"]}
+    # Some versions report a daemon that is away in the JSON, and exit with 0.
+    if fault := "; ".join(info.get("ServerErrors") or ()):
+        fix = "Start it: sudo systemctl start docker"
+        if "permission denied" in fault.lower():
+            fix = "Join its group, then log in again: sudo usermod -aG docker $USER"
+        yield Finding("Docker", "failed", fault, fix)
+        return
+    yield Finding("Docker", "ok", info.get("ServerVersion") or "running")
+
+    worked, text = ask("docker", "compose", "version", "--short")
+    if worked:
+        yield Finding("Docker Compose", "ok", text)
+    else:
+        fix = "Install the plugin: https://docs.docker.com/compose/install/linux/"
+        yield Finding("Docker Compose", "failed", "`docker compose` does not run", fix)
+
+    # Docker reaches a GPU through any one of these.
+    ways = {
+        "registered as a runtime": "nvidia" in (info.get("Runtimes") or ()),
+        "through CDI": "nvidia.com/gpu" in json.dumps(info.get("DiscoveredDevices")),
+        "through its hook": bool(shutil.which("nvidia-container-runtime-hook")),
+    }
+    if way := next(filter(ways.get, ways), None):
+        yield Finding("Docker's NVIDIA runtime", "ok", way)
+    else:
+        fix = (
+            "Install the NVIDIA Container Toolkit, then run: "
+            "sudo nvidia-ctk runtime configure --runtime=docker && sudo systemctl restart docker"
+        )
+        yield Finding("Docker's NVIDIA runtime", "failed", "not set up", fix)
+
+    if root := info.get("DockerRootDir"):
+        fix = "Free some space, or move Docker's data-root."
+        yield room("Docker's disk", Path(root), _IMAGE_GB + CACHE_GB, fix)
+
+
+def has_docker_volume() -> bool:
+    return ask("docker", "volume", "inspect", VOLUME)[0]

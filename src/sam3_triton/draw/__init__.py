@@ -38,6 +38,10 @@ def colour(prompt_index: int) -> Colour:
     return _PALETTE[prompt_index % len(_PALETTE)]
 
 
+def is_light(paper: Colour) -> bool:
+    return bool(np.dot(paper, (0.299, 0.587, 0.114)) > 125)
+
+
 def draw(
     image: Image.Image,
     found: Detections,
@@ -169,7 +173,7 @@ def _grown(pixels: NDArray[np.bool_], reach: int) -> NDArray[np.bool_]:
 
 def _tag(name: str, score: str, size: int, paper: Colour, widest: int) -> Image.Image:
     """The name gives way where there is no room; the score stays."""
-    ink = (0, 0, 0) if np.dot(paper, (0.299, 0.587, 0.114)) > 125 else (255, 255, 255)
+    ink = (0, 0, 0) if is_light(paper) else (255, 255, 255)
     gap = max(size // 4, 2)
     number = lettering.render(score, size, ink, paper)
     for length in range(min(len(name), _LONGEST_LABEL), -1, -1):

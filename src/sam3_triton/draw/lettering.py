@@ -2,6 +2,7 @@
 
 import os
 import unicodedata
+from contextlib import suppress
 from functools import cache, lru_cache
 from itertools import groupby
 from pathlib import Path
@@ -118,10 +119,8 @@ def _open(path: str, size: int, layout: ImageFont.Layout | None = None) -> Image
     if path == _BUILT_IN:
         return ImageFont.load_default(size)  # type: ignore[return-value]
     for attempt in (size, *_EMOJI_SIZES):
-        try:
+        with suppress(OSError):
             return ImageFont.FreeTypeFont(path, attempt, layout_engine=layout)
-        except OSError:
-            continue
     raise OSError(f"cannot open the font {path}")
 
 

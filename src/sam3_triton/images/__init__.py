@@ -2,6 +2,7 @@
 
 import io
 import os
+import struct
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -16,7 +17,6 @@ from PIL import Image, ImageFile, UnidentifiedImageError
 
 from sam3_triton import tracebacks
 from sam3_triton.errors import InvalidImage, InvalidInput
-from sam3_triton.images.headers import declared_size
 from sam3_triton.images.samples import Pixels, from_array, orientation, to_8_bits, upright_rgb
 from sam3_triton.limits import Limits
 
@@ -256,3 +256,36 @@ def _with_low_bytes(png: bytes) -> Image.Image:
 
     samples = png_decode(png)
     return Image.fromarray(to_8_bits(samples, alpha=samples.shape[2] in (2, 4)))
+
+
+def declared_size(data: bytes) -> tuple[int, int]:
+    """The width and height of a PNG, GIF or animated WebP; zeros for anything else.
+
+    They must be known before Pillow opens the file, because opening it already allocates.
+    """
+    try:
+        if data.startswith(b"\x89PNG") and data[12:16] == b"IHDR":
+            width, height = struct.unpack_from(">II", data, 16)
+            return width, height
+        if data.startswith(b"RIFF") and data[8:16] == b"WEBPVP8X":
+            width, height = (int.from_bytes(data[at : at + 3], "little") + 1 for at in (24, 27))
+            return width, height
+        if data.startswith((b"GIF87a", b"GIF89a")):
+            return _gif_size(data)
+    except (struct.error, IndexError):
+        pass  # truncated, which Pillow reports
+    return 0, 0
+
+
+def _gif_size(data: bytes) -> tuple[int, int]:
+    """The first frame may reach past the screen that the header states."""
+    width, height, flags = struct.unpack_from("<HHB", data, 6)
+    at = 13 + (3 << (flags & 7) + 1 if flags & 128 else 0)
+    while data[at] != ord(","):
+        if data[at] == ord("!"):  # an extension: a label, then blocks that start with their length
+            at += 2
+            while data[at]:
+                at += data[at] + 1
+        at += 1
+    left, top, frame_width, frame_height = struct.unpack_from("<4H", data, at + 1)
+    return max(width, left + frame_width), max(height, top + frame_height)

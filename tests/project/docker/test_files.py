@@ -15,7 +15,7 @@ from packaging.utils import canonicalize_name
 from support.dockerfile import read_dockerfile
 from support.scenes import ROOT
 
-from sam3_triton.doctor.docker import VOLUME
+from sam3_triton.doctor.machine import VOLUME
 
 DOCKERFILE = (ROOT / "Dockerfile").read_text()
 HASHED = (ROOT / "docker" / "requirements.txt").read_text()

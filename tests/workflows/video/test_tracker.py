@@ -30,7 +30,7 @@ def test_a_hidden_object_is_expected_where_it_was_going():
 
 
 def test_an_object_gone_too_long_gets_a_new_id():
-    tracker = Tracker(memory=1)
+    tracker = Tracker()
     tracker.update(at(0), 0)
     tracker.update(at(), 1.5)
     assert not len(tracker.missing())
@@ -38,7 +38,7 @@ def test_an_object_gone_too_long_gets_a_new_id():
 
 
 def test_a_long_gap_between_frames_loses_nothing():
-    tracker = Tracker(memory=1)
+    tracker = Tracker()
     assert [tracker.update(at(0), time) for time in (0, 5, 10)] == [[1]] * 3
 
 

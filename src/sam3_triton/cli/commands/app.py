@@ -51,7 +51,7 @@ def app(
         # No retries: the page says at once that the server is away, and asks again when it is back.
         client = stack.enter_context(Client(url or DEFAULT_URL, retries=0))
 
-        from sam3_triton.app import launch
+        from sam3_triton.app import web
         from sam3_triton.app.backend import Service
 
-        launch.run(Service(client, http_url, Limits(max_bytes, max_pixels)), listener)
+        web.run(Service(client, http_url, Limits(max_bytes, max_pixels)), listener)

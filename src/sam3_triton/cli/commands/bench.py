@@ -51,17 +51,18 @@ def bench(
     model = tuning.of(checkpoint or DEFAULT_CHECKPOINT, max_batch=max_batch)
     if url and (split or fast_modes or model != ModelOptions(model.checkpoint)):
         raise InvalidInput("a server given by --url keeps the settings that it was started with")
-    weights = model if checkpoint or not url else None
     named = suite.BASELINES if baselines is None else baselines.split(",")
     kinds = [kind.strip() for kind in named if kind.strip() not in ("", "none")]
-    if baselines and kinds and not weights:
-        log.warning("No baseline is timed: with --url, --baselines needs --checkpoint.")
+    if url and not checkpoint:
+        if baselines and kinds:
+            log.warning("No baseline is timed: with --url, --baselines needs --checkpoint.")
+        kinds = []
     plan = suite.Plan(
         workload=Workload.of(image, prompt),
-        model=weights,
+        model=model,
         url=url,
         flags=("--split",) * split,
-        baselines=tuple(kinds) if weights else (),
+        baselines=tuple(kinds),
         requests=requests,
         clients=clients,
         seconds=seconds,

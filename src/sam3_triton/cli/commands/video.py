@@ -4,7 +4,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -104,22 +104,16 @@ def video(
 def _stop_on_signal() -> Iterator[threading.Event]:
     """The first Ctrl-C lets the files be finished. A second one acts as usual."""
     stop = threading.Event()
-    usual = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}
-
-    def restore() -> None:
-        for number, handler in usual.items():
-            signal.signal(number, handler)
 
     def on_signal(*_: object) -> None:
         stop.set()
-        restore()
+        handlers.close()
 
-    for number in usual:
-        signal.signal(number, on_signal)
-    try:
+    with ExitStack() as handlers:
+        for number in (signal.SIGINT, signal.SIGTERM):
+            usual = signal.signal(number, on_signal)
+            handlers.callback(signal.signal, number, usual)
         yield stop
-    finally:
-        restore()
 
 
 @contextmanager

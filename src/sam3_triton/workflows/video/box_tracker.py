@@ -12,6 +12,7 @@ from scipy.optimize import linear_sum_assignment
 
 from sam3_triton.detections import Detections, box_iou
 
+_MEMORY = 1.0  # seconds for which an object that goes missing keeps its id
 # Each round pairs what the earlier ones left: (least IoU, growth of the boxes, same prompt only).
 _ROUNDS = (
     (0.3, 0.0, True),
@@ -42,9 +43,7 @@ class _Track:
 class Tracker:
     """Give it each frame's objects in order. Ids count from 1 and are never used again."""
 
-    def __init__(self, memory: float = 1.0) -> None:
-        """An object that goes missing keeps its id for `memory` seconds."""
-        self.memory = memory
+    def __init__(self) -> None:
         self._tracks: list[_Track] = []
         self._new_ids = count(1)
         self._time = 0.0
@@ -52,7 +51,7 @@ class Tracker:
     def update(self, found: Detections, time: float) -> list[int]:
         """One id for each object. `time` is the frame's, in seconds."""
         # What the last frame showed is not missing, however long ago that frame was.
-        self._tracks = [t for t in self._tracks if t.seen >= min(self._time, time - self.memory)]
+        self._tracks = [t for t in self._tracks if t.seen >= min(self._time, time - _MEMORY)]
         self._time = time
         boxes, prompts = found.boxes.astype(float), found.prompt_indexes
         paired = self._pair(boxes, prompts, time)
@@ -67,7 +66,7 @@ class Tracker:
     def missing(self) -> NDArray[np.float64]:
         """Where each object that the last frame lacked may be: from its last place, onward."""
         now = self._time
-        lost = [t for t in self._tracks if now - self.memory <= t.seen < now]
+        lost = [t for t in self._tracks if now - _MEMORY <= t.seen < now]
         ends = np.array([(t.box, t.box_at(now)) for t in lost]).reshape(-1, 2, 4)
         return np.concatenate([ends[..., :2].min(1), ends[..., 2:].max(1)], 1)
 

@@ -9,21 +9,19 @@ from pathlib import Path
 
 from sam3_triton.errors import InvalidInput
 from sam3_triton.workflows.video import stills
-from sam3_triton.workflows.video.frame import Frame
-from sam3_triton.workflows.video.source import VideoSource
+from sam3_triton.workflows.video.source import Frame, VideoSource
 from sam3_triton.workflows.video.stream import Stream
 
 Location = str | os.PathLike[str]
 
 _LIVE_SCHEMES = ("rtsp", "rtsps", "rtmp", "rtmps", "srt", "udp", "tcp")
 _WEB_SCHEMES = ("http", "https")
-_USUAL_FPS = 25
 
 
-def open_source(location: Location, fps: float | None = None) -> VideoSource:
+def open_source(location: Location, fps: float | None) -> VideoSource:
     location = os.fspath(location)
     if files := _frames(location):
-        return stills.open_files(location, files, fps or _USUAL_FPS)
+        return stills.open_files(location, files, fps)
     _check_stream(location, fps)
     if scheme := _scheme(location):
         # Over UDP, lost packets smear the picture.

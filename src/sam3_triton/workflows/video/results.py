@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from itertools import count
 from pathlib import Path
 from typing import TextIO
 
@@ -11,10 +12,10 @@ from PIL import Image
 
 from sam3_triton import outputs
 from sam3_triton.errors import Sam3Error
-from sam3_triton.workflows.video.drafts import Drafts
-from sam3_triton.workflows.video.frame import Frame
-from sam3_triton.workflows.video.source import VideoSource
+from sam3_triton.workflows.video.source import Frame, VideoSource
 from sam3_triton.workflows.video.writer import VideoWriter
+
+_LONGEST_STEM = 220  # bytes, which leaves room for the rest in a name of 255
 
 
 class Results:
@@ -23,21 +24,21 @@ class Results:
     def __init__(
         self, source: VideoSource, output: Path | None, lines: Path | TextIO | None, audio: bool
     ) -> None:
-        self.warnings: list[str] = []
         self._live, self._output = source.live, output
         self._lines = lines if isinstance(lines, Path) else None
         self._text = None if isinstance(lines, Path) else lines
         self._frames = self._whole_lines = 0  # the latter in bytes
-        self._early: list[av.Packet] = []  # sound from before the first frame
         self._errors: dict[Path | None, Sam3Error] = {}
         self._drafts = Drafts([path for path in (output, self._lines) if path])
-        self._writer = None
-        if output is not None:
-            self._writer = VideoWriter(self._drafts.places[output], source, audio)
+        self._writer = VideoWriter(self._drafts.places[output], source, audio) if output else None
 
     @property
     def files(self) -> list[Path]:
         return list(self._drafts.places.values())
+
+    @property
+    def warnings(self) -> list[str]:
+        return self._writer.warnings if self._writer else []
 
     def add_frame(self, frame: Frame, picture: Image.Image | None, line: str | None) -> None:
         if self._writer is not None and picture is not None:
@@ -52,21 +53,14 @@ class Results:
         self._frames += 1
         if self._live and self._frames == 1:  # for whoever follows it, and in case of a kill
             self._drafts.show()
-        while self._early:
-            self.add_sound(self._early.pop(0))
 
     def add_sound(self, packet: av.Packet) -> None:
-        if self._writer is None:
-            return
-        if not self._frames:
-            self._early.append(packet)
-            return
-        with self._writing(self._output):
-            self._writer.write_sound(packet)
+        if self._writer is not None:
+            with self._writing(self._output):
+                self._writer.write_sound(packet)
 
     def close(self, whole: bool) -> None:
         if self._writer is not None:
-            self.warnings = self._writer.warnings
             with suppress(Sam3Error), self._writing(self._output):
                 self._writer.close()
         if self._lines is not None and self._text is not None:
@@ -105,3 +99,69 @@ def _put(text: TextIO, line: str) -> int:
     text.write(line + "\n")
     text.flush()
     return len(line) + 1  # JSON is written as ASCII
+
+
+class Drafts:
+    """Files that grow during a run, and are worth keeping even if it does not finish.
+
+    For `out.mp4`, an `out.partial.mp4` that no other run writes to. Pipes stand for themselves.
+    The files of one run take their own names together or not at all, so that they stay a pair.
+    """
+
+    def __init__(self, paths: list[Path]) -> None:
+        self._targets = {
+            path: path.resolve() if path.is_symlink() else path
+            for path in paths
+            if not outputs.is_stream(path)
+        }
+        self.places = {path: path for path in paths}  # where each is now
+        for target in self._targets.values():
+            target.parent.mkdir(parents=True, exist_ok=True)
+        next(n for n in count(1) if self._claim(".partial" + f"-{n}" * (n > 1)))
+
+    def show(self) -> None:
+        """Give the drafts their own names as well, if those are free. A link replaces nothing."""
+        if not any(target.exists() for target in self._targets.values()):
+            for path, target in self._targets.items():
+                with suppress(OSError):  # taken just now, or a disk without links
+                    target.hardlink_to(self.places[path])
+
+    def discard(self, path: Path) -> None:
+        draft = self.places.pop(path)
+        if target := self._targets.pop(path, None):
+            if target.exists() and target.samefile(draft):
+                target.unlink()
+            draft.unlink()
+
+    def settle(self, whole: bool) -> None:
+        if not whole:
+            self.show()
+        for path, target in self._targets.items():
+            draft = self.places[path]
+            if target.exists() and target.samefile(draft):
+                draft.unlink()
+            elif whole:
+                outputs.put_in_place(draft, target)
+            else:
+                continue
+            self.places[path] = path
+
+    def _claim(self, mark: str) -> bool:
+        claimed: dict[Path, Path] = {}
+        try:
+            for path, target in self._targets.items():
+                stem = os.fsdecode(os.fsencode(target.stem)[:_LONGEST_STEM])
+                draft = target.with_name(stem + mark + target.suffix)
+                mode = target.stat().st_mode | 0o600 if target.exists() else 0o666
+                if draft in self._targets.values():
+                    raise FileExistsError
+                draft.touch(mode & 0o666, exist_ok=False)
+                claimed[path] = draft
+        except OSError as error:
+            for draft in claimed.values():
+                draft.unlink()
+            if not isinstance(error, FileExistsError):
+                raise
+            return False
+        self.places |= claimed
+        return True

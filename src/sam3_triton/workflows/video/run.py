@@ -22,10 +22,9 @@ from sam3_triton.prompts import Prompts, as_prompts
 from sam3_triton.request import DetectRequest, Segmenter
 from sam3_triton.workflows import tiles
 from sam3_triton.workflows.video.box_tracker import Tracker
-from sam3_triton.workflows.video.frame import Frame
 from sam3_triton.workflows.video.opening import Location, input_files, open_source
 from sam3_triton.workflows.video.results import Results
-from sam3_triton.workflows.video.source import VideoSource
+from sam3_triton.workflows.video.source import Frame, VideoSource
 from sam3_triton.workflows.video.writer import SUFFIXES
 
 VERSION = 1  # of a line of JSON

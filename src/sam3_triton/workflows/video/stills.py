@@ -12,11 +12,9 @@ from PIL import Image, ImageSequence
 
 from sam3_triton import images
 from sam3_triton.errors import InvalidInput
-from sam3_triton.images.headers import declared_size
 from sam3_triton.limits import Limits
 from sam3_triton.outputs import PICTURE_SUFFIXES
-from sam3_triton.workflows.video.frame import Frame, Layout
-from sam3_triton.workflows.video.source import VideoSource
+from sam3_triton.workflows.video.source import USUAL_RATE, Frame, Layout, VideoSource
 
 _SUFFIXES = (*PICTURE_SUFFIXES, ".gif", ".avif", ".heic", ".heif")
 _PLACEHOLDER = re.compile(r"%\d*d")  # as in FFmpeg's `frames/%04d.jpg`
@@ -70,8 +68,8 @@ def numbered_files(path: Path) -> list[Path] | None:
     return files
 
 
-def open_files(name: str, files: list[Path], fps: float) -> Stills:
-    rate = Fraction(fps).limit_denominator(1001)
+def open_files(name: str, files: list[Path], fps: float | None) -> Stills:
+    rate = Fraction(fps).limit_denominator(1001) if fps else USUAL_RATE
 
     def pictures() -> Pictures:
         size = None
@@ -93,7 +91,7 @@ def open_webp(path: Path) -> Stills | None:
         head = file.read(30)
     if head[8:16] != b"WEBPVP8X":
         return None
-    Limits().check_pixels(*declared_size(head))
+    Limits().check_pixels(*images.declared_size(head))
 
     def pictures() -> Pictures:
         try:
@@ -105,7 +103,7 @@ def open_webp(path: Path) -> Stills | None:
         except (OSError, EOFError):
             raise InvalidInput(f"cannot read {path}: it is truncated or damaged") from None
 
-    return Stills(str(path), pictures(), Fraction(25), None)
+    return Stills(str(path), pictures(), USUAL_RATE, None)
 
 
 def _numbers(file: Path) -> list[int]:

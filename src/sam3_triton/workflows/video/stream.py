@@ -11,8 +11,7 @@ import av
 from sam3_triton.errors import InvalidInput, Sam3Error
 from sam3_triton.workflows.video import colour
 from sam3_triton.workflows.video.clock import Clock
-from sam3_triton.workflows.video.frame import Frame, Layout
-from sam3_triton.workflows.video.source import Item, VideoSource
+from sam3_triton.workflows.video.source import USUAL_RATE, Frame, Item, Layout, VideoSource
 
 TIMEOUT = 10.0  # seconds that a stream may stay silent
 _EXACT_LENGTH = {"mp4", "matroska"}  # containers whose stated duration is no estimate
@@ -40,7 +39,7 @@ class Stream(VideoSource):
             raise InvalidInput(f"cannot open {name}: it has no video that can be decoded")
         self.live = not self._container.duration if live is None else live
         seconds = None if self.live else (self._container.duration or 0) / av.time_base or None
-        super().__init__(name, stream.guessed_rate or stream.average_rate or Fraction(25), seconds)
+        super().__init__(name, stream.guessed_rate or stream.average_rate or USUAL_RATE, seconds)
         stream.thread_type = "SLICE"  # frame threads add delay, and swallow errors at the end
         if not self.live and (tracks := self._container.streams.audio):
             self.audio = self._container.streams.best("audio") or tracks[0]  # it may start late

@@ -1,5 +1,9 @@
-"""An H.264 MP4 with its source's timestamps, rotation and sound."""
+"""An H.264 MP4 with its source's timestamps, rotation and sound.
 
+The sound is copied where that is safe, and otherwise encoded as AAC.
+"""
+
+from contextlib import suppress
 from fractions import Fraction
 from pathlib import Path
 from typing import Any
@@ -10,18 +14,21 @@ from av.video.reformatter import ColorRange, Colorspace
 from PIL import Image
 
 from sam3_triton.workflows.video import colour
-from sam3_triton.workflows.video.frame import Frame
-from sam3_triton.workflows.video.sound import CopiedSound, EncodedSound, add_sound
-from sam3_triton.workflows.video.source import VideoSource
+from sam3_triton.workflows.video.clock import LONGEST_PAUSE
+from sam3_triton.workflows.video.source import Frame, VideoSource
 
 SUFFIXES = (".mp4", ".m4v", ".mov")
 # A recording in fragments of a second still plays if the process is killed.
 _LIVE_MUXING = {"movflags": "empty_moov", "frag_duration": "1000000", "flush_packets": "1"}
+_STEADY = ("aac", "alac")  # a track's header fixes their format
+_CHANGEABLE = ("mp3", "ac3", "eac3")  # each packet states its own, and MP4 allows only one
+_LEAST_MP3_RATE = 16_000  # that MP4 allows
+_BROADCAST = ("aac", "aac_latm", "mp3", "eac3")  # the last two also decode MP2 and AC-3
+_RATE = 48_000
+_IN_STEP = _RATE // 25  # samples by which sound may be early or late
 
 
 class VideoWriter:
-    """Sound may be written once there is a frame."""
-
     def __init__(self, path: Path, source: VideoSource, audio: bool) -> None:
         self._source, self._wants_sound = source, audio and source.audio is not None
         per_second = source.tick.denominator
@@ -30,6 +37,7 @@ class VideoWriter:
         self._container = av.open(f"file:{path}", "w", "mp4", container_options=muxing)
         self._video: Any = None
         self._sound: CopiedSound | EncodedSound | None = None
+        self._early: list[av.Packet] = []  # sound from before the first frame
         self._durations: dict[int, int] = {}
         self._last_pts = -1
 
@@ -56,9 +64,13 @@ class VideoWriter:
         if self._video is None:
             self._add_tracks(frame, coded.width, coded.height)
         self._mux(self._video.encode(coded))
+        while self._early:
+            self.write_sound(self._early.pop(0))
 
     def write_sound(self, packet: av.Packet) -> None:
-        if self._sound is not None:
+        if self._video is None:
+            self._early.append(packet)
+        elif self._sound is not None:
             self._sound.write(packet)
 
     def close(self) -> None:
@@ -82,10 +94,101 @@ class VideoWriter:
             video.codec_context.sample_aspect_ratio = self._source.aspect
         video.set_display_matrix(frame.layout.matrix)
         if self._wants_sound and self._source.audio.codec_context is not None:
-            self._sound = add_sound(self._container, self._source)
+            self._sound = _add_sound(self._container, self._source)
         self._video = video
 
     def _mux(self, packets: list[Any]) -> None:
         for packet in packets:
             packet.duration = self._durations.pop(packet.pts, 0)
             self._container.mux(packet)
+
+
+class CopiedSound:
+    damaged = 0
+
+    def __init__(self, container: Any, source: VideoSource) -> None:
+        self._container = container
+        self._track = container.add_stream_from_template(source.audio)
+        self._last_dts: int | None = None
+
+    def write(self, packet: Any) -> None:
+        if packet.dts is not None:
+            if self._last_dts is not None:  # or the muxer would give up on the whole file
+                packet.pts = packet.dts = max(packet.dts, self._last_dts + 1)
+            self._last_dts = packet.dts
+        packet.stream = self._track
+        self._container.mux(packet)
+
+    def finish(self) -> None:
+        pass
+
+
+class EncodedSound:
+    """Follows changes of codec, rate and channels, and fills gaps with silence."""
+
+    def __init__(self, container: Any, source: VideoSource) -> None:
+        self.damaged = 0  # packets
+        self._container = container
+        self._layout = {1: "mono", 6: "5.1"}.get(source.audio.channels, "stereo")
+        self._track = container.add_stream("aac", _RATE, layout=self._layout)
+        self._decoders = [source.audio.codec_context]
+        if source.joinable:
+            self._decoders += [av.CodecContext.create(name, "r") for name in _BROADCAST]
+        self._format: object = None
+        self._resampler = av.AudioResampler()
+        self._written = 0  # samples
+
+    def write(self, packet: Any) -> None:
+        for sound in self._decode(packet):
+            if (form := (sound.format.name, sound.layout.name, sound.rate)) != self._format:
+                self._resample(None)
+                self._format = form
+                self._resampler = av.AudioResampler("fltp", self._layout, _RATE)
+            if sound.pts is not None:
+                gap = round(sound.pts * packet.time_base * _RATE) - self._written
+                if gap < -_IN_STEP:
+                    continue
+                if gap > _IN_STEP:
+                    self._pause(gap)
+            self._resample(sound)
+
+    def finish(self) -> None:
+        self._resample(None)
+        self._container.mux(self._track.encode(None))
+
+    def _decode(self, packet: Any) -> list[av.AudioFrame]:
+        for decoder in self._decoders:
+            with suppress(av.FFmpegError):
+                sounds = decoder.decode(packet)
+                self._decoders.sort(key=lambda other: other is not decoder)
+                return sounds
+        self.damaged += 1
+        return []
+
+    def _resample(self, sound: av.AudioFrame | None) -> None:
+        for piece in self._resampler.resample(sound):
+            if piece is not None:
+                self._encode(piece)
+
+    def _pause(self, samples: int) -> None:
+        filled = min(samples, LONGEST_PAUSE * _RATE)
+        zeros = np.zeros((self._track.layout.nb_channels, filled), np.float32)
+        silence = av.AudioFrame.from_ndarray(zeros, "fltp", self._layout)
+        silence.sample_rate = _RATE
+        self._written += (samples - filled) // 2
+        self._encode(silence)
+        self._written += (samples - filled + 1) // 2
+
+    def _encode(self, sound: av.AudioFrame) -> None:
+        sound.pts, sound.time_base = self._written, Fraction(1, _RATE)
+        self._written += sound.samples
+        self._container.mux(self._track.encode(sound))
+
+
+def _add_sound(container: Any, source: VideoSource) -> CopiedSound | EncodedSound:
+    codec = source.audio.codec_context.codec.canonical_name
+    if codec in _CHANGEABLE:
+        fits = source.is_mp4 and source.audio.rate >= _LEAST_MP3_RATE
+    else:
+        fits = codec in _STEADY and not source.joinable
+    return (CopiedSound if fits else EncodedSound)(container, source)

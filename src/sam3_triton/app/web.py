@@ -1,32 +1,92 @@
-"""Uploads and downloads.
+"""The page, with its uploads and downloads, as one web server.
 
-Gradio's own would be files in one folder that all visitors share, named by their content, and
-its image component turns and converts pictures by other rules than the server's.
+Gradio's own uploads would be files in one folder that all visitors share, named by their content,
+and its image component turns and converts pictures by other rules than the server's.
 """
 
 import asyncio
+import logging
 import mimetypes
+import socket
 import tempfile
-from collections.abc import Iterator
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager
+from ipaddress import ip_address
 from typing import IO, Any
 from urllib.parse import quote
 
-from fastapi import APIRouter, Request, Response
+import gradio as gr
+import uvicorn
+from fastapi import APIRouter, FastAPI, Request, Response
 from fastapi.concurrency import run_in_threadpool
 from fastapi.responses import JSONResponse, StreamingResponse
+from fastapi.staticfiles import StaticFiles
 from starlette.requests import ClientDisconnect
 
-from sam3_triton.app import examples
+from sam3_triton.app import examples, page
 from sam3_triton.app.backend import Service
 from sam3_triton.app.downloads import DOWNLOADS
 from sam3_triton.app.pictures import Picture, base_name
 from sam3_triton.errors import InvalidInput
+from sam3_triton.host import ports
 
+log = logging.getLogger(__name__)
+
+_SWEEP_SECONDS = 30
+_SESSIONS_KEPT = 200  # Gradio keeps each one's last screen, by default for 10,000
 _PRIVATE = {"Cache-Control": "no-store", "X-Content-Type-Options": "nosniff"}
 _DECODED_AT_ONCE = 2  # the largest picture takes half a gigabyte
 
 
-def create_router(backend: Service) -> APIRouter:
+def create_app(backend: Service) -> FastAPI:
+    async def sweep() -> None:
+        while True:
+            await asyncio.sleep(_SWEEP_SECONDS)
+            backend.pictures.remove_idle()
+
+    @asynccontextmanager
+    async def lifespan(app: FastAPI) -> AsyncIterator[None]:
+        sweeping = asyncio.create_task(sweep())
+        yield
+        sweeping.cancel()
+
+    mimetypes.add_type("text/javascript", ".js")  # Windows may say text/plain, which cannot run
+    app = FastAPI(lifespan=lifespan, openapi_url=None)
+    app.include_router(_router(backend), prefix=f"/{page.PREFIX}")
+    app.mount(f"/{page.PREFIX}/static", StaticFiles(directory=page.STATIC))
+    blocks = page.build(backend)
+    blocks.state_session_capacity = _SESSIONS_KEPT
+    gr.mount_gradio_app(
+        app,
+        blocks,
+        "/",
+        theme=page.theme(),
+        head=page.styles(),
+        favicon_path=str(page.STATIC / "icon.svg"),
+        footer_links=[],
+        run_history=False,
+        enable_monitoring=False,
+        ssr_mode=False,
+        mcp_server=False,
+        show_error=False,
+        max_file_size=0,  # Gradio's own upload route, which would write to disk
+    )
+    return app
+
+
+def run(backend: Service, listener: socket.socket) -> None:
+    """Serve until Ctrl-C or SIGTERM."""
+    config = uvicorn.Config(create_app(backend), log_level="warning", timeout_graceful_shutdown=2)
+    host, port = listener.getsockname()[:2]
+    if not ports.is_loopback(listener):
+        log.warning("The app has no login: whoever can reach port %d can use the model.", port)
+    if ip_address(host).is_unspecified:
+        host = "localhost"
+    log.info("The app is at http://%s", ports.join(host, port))
+    uvicorn.Server(config).run([listener])
+
+
+def _router(backend: Service) -> APIRouter:
     router = APIRouter()
     pictures, limits = backend.pictures, backend.limits
     decoding = asyncio.Semaphore(_DECODED_AT_ONCE)

@@ -1,14 +1,17 @@
-"""Timing calls by the wall clock."""
+"""Timing calls by the wall clock, and reading the machine that they run on."""
 
 import itertools
+import os
+import platform
+import subprocess
 import time
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from importlib.metadata import PackageNotFoundError, version
+from pathlib import Path
 from typing import Any
 
 import numpy as np
-
-from sam3_triton.bench import machine
 
 Stages = Mapping[str, float]
 Call = Callable[[int], Stages]  # takes the call's number, and returns its own stage timings
@@ -21,7 +24,7 @@ def latency(call: Call, count: int) -> dict[str, Any]:
     """One call after another. Stage timings are medians."""
     times: list[float] = []
     stages: list[Stages] = []
-    stolen = machine.stolen_ms()
+    stolen = stolen_ms()
     for number in range(WARM_UPS + count):
         started = time.perf_counter()
         stages.append(call(number))
@@ -41,7 +44,7 @@ def latency(call: Call, count: int) -> dict[str, Any]:
             | {"stages_ms": {name: round(ms, 3) for name, ms in stages[at].items()}}
             for at in np.argsort(times)[::-1][:SLOWEST]
         ],
-        "stolen_cpu_ms": machine.stolen_ms() - stolen,
+        "stolen_cpu_ms": stolen_ms() - stolen,
     }
 
 
@@ -68,3 +71,45 @@ def throughput(calls: Sequence[Call], seconds: float) -> dict[str, Any]:
         "images_per_second": round(len(times) / elapsed, 2),
         "median_ms": round(float(np.median(times)), 3),
     }
+
+
+def describe_machine() -> dict[str, Any]:
+    names, drivers = _query("name"), _query("driver_version")
+    return {
+        "gpu": names[0] if names else None,
+        "gpus": len(names),
+        "driver": drivers[0] if drivers else None,
+        "cpu_cores": os.cpu_count(),
+        "python": platform.python_version(),
+        **{package: _version(package) for package in ("torch", "transformers", "triton")},
+    }
+
+
+def gpu_memory_used() -> list[float]:
+    """GB on each GPU, by all processes. Empty where nvidia-smi does not say."""
+    return [float(value) * 2**20 / 1e9 for value in _query("memory.used") if value.isdigit()]
+
+
+def stolen_ms() -> int:
+    """How long this virtual machine's cores have waited for real ones. 0 where it is not told."""
+    try:
+        ticks = int(Path("/proc/stat").read_text().split(maxsplit=9)[8])
+    except OSError:
+        return 0
+    return ticks * 1000 // os.sysconf("SC_CLK_TCK")
+
+
+def _query(field: str) -> list[str]:
+    command = ["nvidia-smi", f"--query-gpu={field}", "--format=csv,noheader,nounits"]
+    try:
+        done = subprocess.run(command, capture_output=True, text=True, check=True, timeout=30)
+    except (OSError, subprocess.SubprocessError):
+        return []
+    return [line.strip() for line in done.stdout.splitlines()]
+
+
+def _version(package: str) -> str | None:
+    try:
+        return version(package)
+    except PackageNotFoundError:
+        return None
