@@ -36,7 +36,7 @@ requests = st.builds(
 
 def sent(tensors):
     return {
-        name: kserve.from_bytes(kserve.to_bytes(array), kserve.datatype(array), array.shape)
+        name: kserve.from_bytes(bytes(kserve.to_buffer(array)), kserve.datatype(array), array.shape)
         for name, array in tensors.items()
     }
 

@@ -17,7 +17,7 @@ from sam3_triton.contract import DETECTOR
 from sam3_triton.deployment import ModelOptions
 from sam3_triton.errors import CheckpointError, SetupError
 from sam3_triton.provision.prepare import prepare
-from sam3_triton.verify import compare
+from sam3_triton.verify import compare, hosted
 from sam3_triton.verify.reference import load_reference
 
 ON_CPU = ("--device", "cpu")
@@ -107,7 +107,7 @@ def test_without_bindings_plans_are_checked_in_a_triton(quick, split_server, mon
     program.write_text(f"#!{sys.executable}\n{FORWARDER.replace('PORT', port)}")
     program.chmod(0o755)
     monkeypatch.setenv("SAM3_TRITONSERVER", str(program))
-    monkeypatch.setattr(compare, "find_toolkit", lambda: Toolkit("11.0.0", trtexec="trtexec"))
+    monkeypatch.setattr(hosted, "find_toolkit", lambda: Toolkit("11.0.0", trtexec="trtexec"))
     plans = replace(built(), device="cpu", weights=str(demo.CHECKPOINT))
 
     assert compare.verify_deployment(plans).verdict == "passed"

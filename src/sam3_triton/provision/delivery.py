@@ -17,7 +17,7 @@ from sam3_triton.host.gpus import cuda_obstacle
 from sam3_triton.network.checkpoint import Checkpoint
 from sam3_triton.outputs import check_folder
 from sam3_triton.provision import answers, materials, whole_model
-from sam3_triton.provision.prepare import provision
+from sam3_triton.provision.prepare import prepare
 from sam3_triton.verify.gate import through_gate
 
 log = logging.getLogger(__name__)
@@ -150,9 +150,7 @@ def _stages_through_gate(onnx: Bundle, options: ModelOptions, target: Target) ->
         deployment = _deployment(ensure_plans(onnx, target), target)
         assert deployment is not None
         return onnx, through_gate(deployment).verdict
-    checked = provision(
-        replace(options, runtime="tensorrt"), lambda deployment: deployment, as_asked=True
-    )
+    checked = prepare(replace(options, runtime="tensorrt"), as_asked=True)
     checkpoint = Checkpoint.at(onnx.weights, onnx.spec.image_size)
     graphs = onnx_files.cached_exports(checkpoint, checked.precisions).graphs
     return replace(onnx, graphs=graphs), checked.verdict

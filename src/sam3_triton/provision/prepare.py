@@ -19,9 +19,9 @@ T = TypeVar("T")
 _RULE = "!" * 79
 
 
-def prepare(options: ModelOptions) -> Deployment:
+def prepare(options: ModelOptions, as_asked: bool = False) -> Deployment:
     """Fetch, export and build what is missing, stepping down until the parity gate passes it."""
-    return provision(options, lambda deployment: deployment)
+    return provision(options, lambda deployment: deployment, as_asked)
 
 
 def provision(options: ModelOptions, use: Callable[[Deployment], T], as_asked: bool = False) -> T:

@@ -1,14 +1,13 @@
 """Whole comparisons, in this process, which then holds transformers and a CUDA context."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext
+from collections.abc import Sequence
+from contextlib import ExitStack, nullcontext
 from pathlib import Path
 from typing import Literal
 
 import torch
 
 from sam3_triton.artifacts.manifest import ANSWERS, answers_beside
-from sam3_triton.artifacts.toolkit import find_toolkit
 from sam3_triton.client import Client
 from sam3_triton.client.transport import Address
 from sam3_triton.contract import DETECT, DETECTOR
@@ -20,12 +19,12 @@ from sam3_triton.network.checkpoint import Checkpoint
 from sam3_triton.pipeline import Pipeline
 from sam3_triton.prompts import as_prompts
 from sam3_triton.request import ModelInfo
-from sam3_triton.runners import Runner, open_runner
+from sam3_triton.runners import Runner
 from sam3_triton.runners.grpc import GrpcRunner
 from sam3_triton.runners.published import PublishedRunner, adapt
 from sam3_triton.verify import checks, stored_answers
 from sam3_triton.verify.expected import Questions, from_reference, from_runner
-from sam3_triton.verify.hosted import hosting
+from sam3_triton.verify.hosted import opened
 from sam3_triton.verify.report import DETECTIONS, Check, Report, bounds_for
 from sam3_triton.verify.samples import Sample, drawn_scenes, usual_samples
 from sam3_triton.verify.stored_answers import StoredAnswers
@@ -62,8 +61,8 @@ def verify_deployment(
     expected = None
     if isinstance(source, Checkpoint):
         expected = from_reference(questions, source.folder, deployment.device)
-    with nullcontext(runner) if runner else _opened(deployment) as opened:
-        runner, found = adapt(opened, deployment), list[Check]()
+    with nullcontext(runner) if runner else opened(deployment) as bare:
+        runner, found = adapt(bare, deployment), list[Check]()
         if expected is None:
             with failing("running the model"):
                 expected = from_runner(questions, runner)
@@ -79,7 +78,7 @@ def verify_deployment(
         )
         if source is None and all(check.passed for check in found):
             notes += checks.blindness_note(pipeline, samples[0])
-    return _report(info, source is not None, found, [*notes, *expected.notes], expected.reference)
+    return _report(info, found, [*notes, *expected.notes], expected.reference)
 
 
 def verify_server(
@@ -101,12 +100,12 @@ def verify_server(
             found += checks.consistency_checks(client, samples, bounds[DETECTIONS])
             if all(check.passed for check in found):
                 notes += checks.blindness_note(client, drawn_scenes()[0])
-            return _report(info, False, found, notes, None)
+            return _report(info, found, notes, None)
         if isinstance(source, StoredAnswers):
             found += checks.detection_checks(
                 client, source.samples, source.answers, bounds[DETECTIONS], torch.device("cpu")
             )
-            return _report(info, True, found, notes, "stored")
+            return _report(info, found, notes, "stored")
 
         stages = None
         if (info.split or info.runtime == "tensorrt") and not Address.parse(url).is_http:
@@ -123,15 +122,13 @@ def verify_server(
         found += checks.detection_checks(
             client, samples, expected.answers, bounds[DETECTIONS], torch.device(place)
         )
-    return _report(info, True, found, [*notes, *expected.notes], expected.reference)
+    return _report(info, found, [*notes, *expected.notes], expected.reference)
 
 
-def _report(
-    info: ModelInfo, compared: bool, found: list[Check], notes: list[str], reference: str | None
-) -> Report:
+def _report(info: ModelInfo, found: list[Check], notes: list[str], reference: str | None) -> Report:
     if unchecked := [task for task in info.tasks if task != DETECT]:
         notes = [*notes, f"There is no reference for {' or '.join(unchecked)}."]
-    return Report(info, compared and not unchecked, found, notes, reference)
+    return Report(info, reference is not None and not unchecked, found, notes, reference)
 
 
 def store_answers(path: Path, model: Deployment, phrases: Sequence[str] = ()) -> None:
@@ -142,17 +139,6 @@ def store_answers(path: Path, model: Deployment, phrases: Sequence[str] = ()) ->
     questions = Questions(samples, model.spec, model.tokenizer, 0)
     expected = from_reference(questions, Path(model.weights), model.device)
     stored_answers.write(path, model.spec, samples, expected.answers)
-
-
-@contextmanager
-def _opened(deployment: Deployment) -> Iterator[Runner]:
-    if deployment.runtime == "tensorrt" and not find_toolkit().module:
-        with hosting(deployment) as url, GrpcRunner(url) as remote:
-            yield remote
-    else:
-        with failing("loading the model"):
-            runner = open_runner(deployment)
-        yield runner
 
 
 def _reference_device(choice: str) -> Literal["cpu", "cuda"]:

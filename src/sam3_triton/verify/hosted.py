@@ -1,4 +1,4 @@
-"""Plans in a tritonserver of their own, where TensorRT has no Python bindings to run them with."""
+"""Opening what is to be checked. Without TensorRT's bindings, plans get a tritonserver."""
 
 import os
 import shutil
@@ -11,17 +11,33 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from sam3_triton.artifacts import configs
+from sam3_triton.artifacts.toolkit import find_toolkit
 from sam3_triton.deployment import Deployment
 from sam3_triton.errors import SetupError
 from sam3_triton.host.child import die_with_parent
-from sam3_triton.host.failures import failure
+from sam3_triton.host.failures import failing, failure
 from sam3_triton.host.ports import free_ports
+from sam3_triton.runners import Runner, open_runner
+from sam3_triton.runners.grpc import GrpcModels
 
 _LOAD_TIMEOUT = 600.0
 
 
 @contextmanager
-def hosting(deployment: Deployment) -> Iterator[str]:
+def opened(deployment: Deployment) -> Iterator[Runner]:
+    names = list(deployment.files) or deployment.stages
+    if deployment.runtime == "tensorrt" and not find_toolkit().module:
+        with _hosting(deployment) as url, GrpcModels(url, names) as remote:
+            remote.spec = deployment.spec
+            yield remote
+    else:
+        with failing("loading the model"):
+            runner = open_runner(deployment, names)
+        yield runner
+
+
+@contextmanager
+def _hosting(deployment: Deployment) -> Iterator[str]:
     """Gives its gRPC address."""
     program = shutil.which(os.environ.get("SAM3_TRITONSERVER") or "tritonserver")
     if program is None:

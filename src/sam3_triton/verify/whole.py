@@ -1,7 +1,5 @@
 """Checking the whole-model graph against the reference answers that lie beside it."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from functools import partial
 from itertools import product
 
@@ -10,16 +8,13 @@ import torch
 import torch.nn.functional as F
 
 from sam3_triton.artifacts.manifest import WHOLE, answers_beside
-from sam3_triton.artifacts.toolkit import find_toolkit
 from sam3_triton.deployment import Deployment
 from sam3_triton.detections import Detections
-from sam3_triton.host.failures import failing
 from sam3_triton.masks import rle
-from sam3_triton.runners import Runner, open_runner
-from sam3_triton.runners.grpc import GrpcModels
+from sam3_triton.runners import Runner
 from sam3_triton.verify import checks, stored_answers
 from sam3_triton.verify.expected import model_input
-from sam3_triton.verify.hosted import hosting
+from sam3_triton.verify.hosted import opened
 from sam3_triton.verify.object_errors import differences
 from sam3_triton.verify.reference import Tensors
 from sam3_triton.verify.report import DETECTIONS, Bounds, Check, Report, bounds_for
@@ -38,24 +33,13 @@ def verify_whole(deployment: Deployment) -> Report:
         else product(drawn_scenes(), [None])
     )
     bounds, found = bounds_for(deployment.info())[DETECTIONS], list[Check]()
-    with _opened(deployment) as runner:
+    with opened(deployment) as runner:
         for sample, answer in cases:
             check = partial(_check, runner, spec.image_size, sample, answer, bounds)
             found += checks.guarded(WHOLE, sample.name, check)
     if stored is None:
         return Report(deployment.info(), False, found, [_NO_ANSWERS], None)
     return Report(deployment.info(), True, found, reference="stored")
-
-
-@contextmanager
-def _opened(deployment: Deployment) -> Iterator[Runner]:
-    if deployment.runtime == "tensorrt" and not find_toolkit().module:
-        with hosting(deployment) as url, GrpcModels(url, [WHOLE]) as remote:
-            yield remote
-    else:
-        with failing("loading the model"):
-            runner = open_runner(deployment, [WHOLE])
-        yield runner
 
 
 def _check(
