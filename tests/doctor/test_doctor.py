@@ -21,8 +21,7 @@ from sam3_triton.doctor.findings import Finding
 from sam3_triton.errors import RuntimeFailed
 from sam3_triton.host import gpus
 from sam3_triton.host.gpus import Driver, Gpu
-from sam3_triton.provision.ladder import Attempt
-from sam3_triton.provision.setbacks import Setback
+from sam3_triton.provision.ladder import Attempt, Setback
 
 H100 = Gpu("NVIDIA H100", (9, 0), 80 * 10**9)
 DISPLAY = Gpu("GeForce GT 710", (3, 5), 2 * 10**9)

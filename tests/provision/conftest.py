@@ -1,7 +1,1 @@
-from support.comparisons import (  # noqa: F401
-    _answers,
-    _no_failure_is_kept_from_another_test,
-    quick,
-    said,
-    verify,
-)
+from support.comparisons import _answers, _no_failure_is_kept_from_another_test, quick, said, verify  # noqa: F401

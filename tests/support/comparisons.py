@@ -5,7 +5,7 @@ import logging
 import pytest
 
 from sam3_triton.cli.main import main
-from sam3_triton.provision import setbacks
+from sam3_triton.provision import ladder
 from sam3_triton.verify import compare, process, samples, verdicts
 
 
@@ -58,4 +58,4 @@ def verify(quick, capsys):
 
 @pytest.fixture(autouse=True)
 def _no_failure_is_kept_from_another_test(monkeypatch, tmp_path):
-    monkeypatch.setattr(setbacks, "_folder", lambda: tmp_path / "failures")
+    monkeypatch.setattr(ladder, "_folder", lambda: tmp_path / "failures")

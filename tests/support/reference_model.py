@@ -8,8 +8,8 @@ from safetensors.torch import save_file
 
 from sam3_triton import demo
 from sam3_triton.verify import reference
+from sam3_triton.verify.distances import align
 from sam3_triton.verify.reference import PYRAMID, reference_stages
-from sam3_triton.verify.stage_errors import align
 
 __all__ = [
     "PYRAMID",

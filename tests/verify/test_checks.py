@@ -14,9 +14,8 @@ from sam3_triton.masks import rle
 from sam3_triton.runners import Runner
 from sam3_triton.verify import samples
 from sam3_triton.verify.compare import verify_deployment
-from sam3_triton.verify.object_errors import differences, query_scores
+from sam3_triton.verify.distances import Mismatch, differences, output_errors, query_scores
 from sam3_triton.verify.report import BOUNDS, DETECTIONS, bounds_for
-from sam3_triton.verify.stage_errors import Mismatch, output_errors
 
 
 class Faulty(Runner):

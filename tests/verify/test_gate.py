@@ -15,8 +15,8 @@ from sam3_triton.contract import DECODER, DETECTOR, GEOMETRY, TEXT, VISION
 from sam3_triton.deployment import ModelOptions
 from sam3_triton.errors import SetupError
 from sam3_triton.host.gpus import Driver, Gpu
+from sam3_triton.provision import ladder
 from sam3_triton.provision import prepare as gate
-from sam3_triton.provision import setbacks
 from sam3_triton.provision.materials import materialise
 from sam3_triton.verify import process, verdicts
 from sam3_triton.verify.report import Check, Report
@@ -164,7 +164,7 @@ def test_a_crash_is_not_a_pass_and_is_not_kept(monkeypatch, said, tmp_path):
     with pytest.raises(SetupError, match="ended with signal 11"):
         gate.prepare(HALF)
     assert "STEPPING DOWN to the torch runtime" in said.text
-    assert not verdicts.place(exported("fp16")).exists() and not setbacks.forget_all()
+    assert not verdicts.place(exported("fp16")).exists() and not ladder.forget_all()
 
     python.unlink()
     with pytest.raises(SetupError, match="SAM3_REFERENCE_PYTHON must name a Python"):

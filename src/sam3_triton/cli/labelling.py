@@ -11,7 +11,7 @@ from typing import Annotated
 
 from typer import Option
 
-from sam3_triton.cli.asking import read_prompts
+from sam3_triton.cli.options import read_prompts
 from sam3_triton.cli.terminal import escape
 from sam3_triton.workflows.classes import Classes
 

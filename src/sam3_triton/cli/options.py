@@ -6,14 +6,16 @@ from contextlib import contextmanager
 from dataclasses import asdict, dataclass, is_dataclass
 from functools import wraps
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, get_origin
 
-from typer import Option
+from typer import Argument, Option
 
 from sam3_triton.client import DEFAULT_URL, Client
 from sam3_triton.deployment import DeviceChoice, ModelOptions, PrecisionChoice, RuntimeChoice
 from sam3_triton.errors import InvalidInput
+from sam3_triton.exemplars import Exemplar
 from sam3_triton.limits import Limits
+from sam3_triton.prompts import Prompt, parse_prompts
 from sam3_triton.request import DetectRequest, Segmenter, options_of
 
 _CHECKPOINT = "facebook/sam3, a checkpoint, export or build folder, 'demo' or 'random'."
@@ -95,7 +97,10 @@ class Model:
 
 
 def flattened(command: Any) -> Callable[..., Any]:
-    """typer knows no groups, so a parameter that is a dataclass becomes one for each field."""
+    """typer knows no groups, so a parameter that is a dataclass becomes one for each field.
+
+    A field that has no annotation for typer keeps its default.
+    """
     given = inspect.signature(command).parameters
     groups = {
         name: flattened(x.annotation) for name, x in given.items() if is_dataclass(x.annotation)
@@ -109,6 +114,39 @@ def flattened(command: Any) -> Callable[..., Any]:
         return command(**values)
 
     flat = [each for name, x in given.items() for each in parts.get(name, {name: x}).values()]
+    if is_dataclass(command):
+        flat = [x for x in flat if get_origin(x.annotation) is Annotated]
     call.__signature__ = inspect.Signature(flat)  # type: ignore[attr-defined]
     call.__annotations__ = {x.name: x.annotation for x in flat}
     return call
+
+
+Picture = Annotated[Path, Argument(metavar="IMAGE", help="A picture file.", show_default=False)]
+Boxes = Annotated[
+    list[str] | None,
+    Option("--boxes", help='Examples, in pixels: "pos:x,y,w,h neg:x,y,w,h".'),
+]
+Exemplars = Annotated[
+    list[Path] | None,
+    Option("--exemplar", help="A file from `sam3 exemplar`: find its like. Experimental."),
+]
+MaxDetections = Annotated[int | None, Option(help=ASKED["max_detections"].help)]
+OneLabel = Annotated[bool, Option("--one-label", help=ASKED["one_label"].help)]
+GroupSimilar = Annotated[bool, Option("--group-similar", help=ASKED["group_similar"].help)]
+Semantic = Annotated[bool, Option("--semantic", help=ASKED["semantic"].help)]
+NoMasks = Annotated[bool, Option("--no-masks", help="Boxes only, which is faster.")]
+Tile = Annotated[
+    int | None,
+    Option(help="Also look at overlapping tiles of this many pixels a side, for small objects."),
+]
+Blur = Annotated[
+    bool, Option("--blur", help="In --output, blur what was found instead of marking it.")
+]
+
+
+def read_prompts(
+    phrases: Sequence[str] | None, boxes: Sequence[str] | None, exemplars: Sequence[Path] | None
+) -> tuple[Prompt, ...]:
+    """The phrases, each with every box, and then one prompt for each exemplar."""
+    saved = map(Exemplar.load, dict.fromkeys(exemplars or ()))
+    return parse_prompts(phrases or (), boxes or (), saved)

@@ -15,13 +15,7 @@ from tritonclient.grpc import service_pb2
 
 from sam3_triton.client.grpc import GrpcTransport
 from sam3_triton.client.transport import Address, Call
-from sam3_triton.errors import (
-    AuthenticationError,
-    InvalidInput,
-    Sam3Error,
-    ServerError,
-    SetupError,
-)
+from sam3_triton.errors import AuthenticationError, InvalidInput, Sam3Error, ServerError, SetupError
 from sam3_triton.host import keys
 from sam3_triton.protocol import kserve
 from sam3_triton.protocol.claims import Claim

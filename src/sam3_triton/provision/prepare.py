@@ -8,9 +8,8 @@ from typing import TypeVar
 from sam3_triton.deployment import Deployment, ModelOptions
 from sam3_triton.errors import RuntimeFailed, Sam3Error, SetupError
 from sam3_triton.provision import ladder
-from sam3_triton.provision.ladder import Attempt
+from sam3_triton.provision.ladder import RETRY, Attempt, Setback
 from sam3_triton.provision.materials import choose_runtime, materialise
-from sam3_triton.provision.setbacks import RETRY, Setback
 from sam3_triton.verify.gate import Refused, needs_gate, through_gate
 
 log = logging.getLogger(__name__)

@@ -16,7 +16,7 @@ from sam3_triton.host.janitor import Janitor
 from sam3_triton.provision.materials import runtimes_for
 from sam3_triton.provision.prepare import provision
 from sam3_triton.server.http import Backend, create_api, create_metrics
-from sam3_triton.server.http.front import Front
+from sam3_triton.server.http.api import Front
 from sam3_triton.server.shared.installation import Installation
 from sam3_triton.server.shared.options import HANG_TIMEOUTS, ServeOptions
 from sam3_triton.server.supervisor import Supervisor, access, memory

@@ -19,12 +19,18 @@ from sam3_triton.host.failures import failure
 from sam3_triton.prompts import Prompt
 from sam3_triton.request import Segmenter
 from sam3_triton.runners.base import Runner
+from sam3_triton.verify.distances import (
+    BEST,
+    CONFIDENT,
+    Differences,
+    Mismatch,
+    differences,
+    output_errors,
+)
 from sam3_triton.verify.expected import Expected
-from sam3_triton.verify.object_errors import CONFIDENT, Differences, differences
 from sam3_triton.verify.reference import StageCall, Tensors
 from sam3_triton.verify.report import DETECTIONS, Bounds, Check
 from sam3_triton.verify.samples import Sample
-from sam3_triton.verify.stage_errors import BEST, Mismatch, output_errors
 
 _TELLING = {VISION: "fpn_feat_2", TEXT: "text_features", DECODER: "pred_logits"}
 

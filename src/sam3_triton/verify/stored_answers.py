@@ -21,9 +21,9 @@ from sam3_triton.contract import ModelSpec
 from sam3_triton.errors import CheckpointError
 from sam3_triton.outputs import replacing
 from sam3_triton.prompts import Box, Prompt
+from sam3_triton.verify.distances import BEST
 from sam3_triton.verify.reference import Tensors
 from sam3_triton.verify.samples import Sample
-from sam3_triton.verify.stage_errors import BEST
 
 FORMAT = 1
 _KEPT = ("pred_masks", "pred_boxes", "pred_logits", "presence_logits")

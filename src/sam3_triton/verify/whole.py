@@ -13,13 +13,12 @@ from sam3_triton.detections import Detections
 from sam3_triton.masks import rle
 from sam3_triton.runners import Runner
 from sam3_triton.verify import checks, stored_answers
+from sam3_triton.verify.distances import BEST, differences
 from sam3_triton.verify.expected import model_input
 from sam3_triton.verify.hosted import opened
-from sam3_triton.verify.object_errors import differences
 from sam3_triton.verify.reference import Tensors
 from sam3_triton.verify.report import DETECTIONS, Bounds, Check, Report, bounds_for
 from sam3_triton.verify.samples import Sample, drawn_scenes
-from sam3_triton.verify.stage_errors import BEST
 
 _NO_ANSWERS = "It has no reference answers beside it: export it again."
 

@@ -11,7 +11,7 @@ from support.servers import wait_for
 
 from sam3_triton.limits import Limits
 from sam3_triton.server.http import Backend, create_api, create_metrics, intake, segment
-from sam3_triton.server.http.front import Front
+from sam3_triton.server.http.api import Front
 
 RAW = {"url": "/v1/segment?prompt=a", "headers": {"Content-Type": "image/png"}}
 

@@ -13,7 +13,7 @@ from sam3_triton import Box, InvalidInput, Prompt, images
 from sam3_triton.limits import Limits
 from sam3_triton.request import DetectRequest
 from sam3_triton.server.http import Backend, create_api
-from sam3_triton.server.http.front import Front
+from sam3_triton.server.http.api import Front
 from sam3_triton.workflows.tiles import segment_tiled
 
 WHOLE = saved(Image.new("RGB", (900, 700), "grey"), "PNG")

@@ -3,8 +3,7 @@
 import threading
 import time
 
-from sam3_triton.server.models.admission import Admission
-from sam3_triton.server.models.workers import Workers
+from sam3_triton.server.models.admission import Admission, Workers
 
 
 def test_any_sign_of_company_ends_running_alone_for_a_while():

@@ -5,7 +5,7 @@ from typing import Annotated
 
 from typer import Argument, Exit, Option
 
-from sam3_triton.cli import asking, labelling, options
+from sam3_triton.cli import labelling, options
 from sam3_triton.errors import InvalidInput
 from sam3_triton.workflows.evaluate import Evaluation, Scores, evaluate_file, evaluate_model
 from sam3_triton.workflows.evaluate.run import CONF
@@ -31,11 +31,11 @@ def evaluate(
     ] = None,
     phrases: options.Phrases = None,
     classes: labelling.ClassesFile = None,
-    exemplars: asking.Exemplars = None,
+    exemplars: options.Exemplars = None,
     conf: options.Conf = CONF,
-    one_label: asking.OneLabel = False,
+    one_label: options.OneLabel = False,
     min_area: labelling.MinArea = 0,
-    tile: asking.Tile = None,
+    tile: options.Tile = None,
     per_image: Annotated[
         int | None,
         Option(

@@ -5,7 +5,7 @@ from typing import Annotated
 from typer import Option
 
 from sam3_triton import images, outputs
-from sam3_triton.cli import asking, options
+from sam3_triton.cli import options
 from sam3_triton.errors import InvalidInput
 from sam3_triton.prompts import BOX_LABEL, Prompt, parse_boxes
 from sam3_triton.request import DetectRequest
@@ -14,8 +14,8 @@ log = logging.getLogger(__name__)
 
 
 def exemplar(
-    image: asking.Picture,
-    boxes: asking.Boxes,
+    image: options.Picture,
+    boxes: options.Boxes,
     output: Annotated[Path, Option(help="The file to write, for `--exemplar`.")],
     label: Annotated[str, Option(help="What to call the objects that it finds.")] = BOX_LABEL,
     model: options.Model = options.Model(),

@@ -5,7 +5,7 @@ from typing import Annotated
 
 from typer import Argument, Exit, Option
 
-from sam3_triton.cli import asking, labelling, options
+from sam3_triton.cli import labelling, options
 from sam3_triton.errors import DeadlineExceeded, InvalidInput
 from sam3_triton.workflows.label import Summary, label_folder
 from sam3_triton.workflows.label.formats import Format
@@ -21,13 +21,13 @@ def label(
     output: Annotated[Path, Option(help="The folder to write, or to resume.", show_default=False)],
     phrases: options.Phrases = None,
     classes: labelling.ClassesFile = None,
-    exemplars: asking.Exemplars = None,
+    exemplars: options.Exemplars = None,
     format: Annotated[Format, Option(help="yolo has boxes, and yolo-seg polygons.")] = "coco",
     conf: options.Conf = 0.5,
-    one_label: asking.OneLabel = False,
+    one_label: options.OneLabel = False,
     min_area: labelling.MinArea = 0,
-    max_detections: asking.MaxDetections = None,
-    tile: asking.Tile = None,
+    max_detections: options.MaxDetections = None,
+    tile: options.Tile = None,
     val: Annotated[
         float | None,
         Option(help="For YOLO: the share of images to hold out.", show_default="0.1, or as before"),

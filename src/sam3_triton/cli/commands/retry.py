@@ -3,7 +3,7 @@
 
 def retry() -> None:
     """Forget the builds and loads that failed here, so that the next start tries them again."""
-    from sam3_triton.provision.setbacks import forget_all
+    from sam3_triton.provision.ladder import forget_all
 
     failures = forget_all()
     for failure in failures:

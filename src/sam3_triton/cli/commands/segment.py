@@ -5,7 +5,7 @@ from typing import Annotated, Any
 from typer import Option
 
 from sam3_triton import draw, images, outputs
-from sam3_triton.cli import asking, options
+from sam3_triton.cli import options
 from sam3_triton.errors import InvalidInput
 from sam3_triton.limits import Limits
 from sam3_triton.request import DetectRequest
@@ -17,26 +17,26 @@ _OWN_LIMITS = "A server has its own limit, which --tile avoids."
 
 
 def segment(
-    image: asking.Picture,
+    image: options.Picture,
     phrases: options.Phrases = None,
-    boxes: asking.Boxes = None,
-    exemplars: asking.Exemplars = None,
-    group_similar: asking.GroupSimilar = False,
+    boxes: options.Boxes = None,
+    exemplars: options.Exemplars = None,
+    group_similar: options.GroupSimilar = False,
     conf: options.Conf = 0.5,
-    max_detections: asking.MaxDetections = None,
-    one_label: asking.OneLabel = False,
-    no_masks: asking.NoMasks = False,
-    semantic: asking.Semantic = False,
-    tile: asking.Tile = None,
+    max_detections: options.MaxDetections = None,
+    one_label: options.OneLabel = False,
+    no_masks: options.NoMasks = False,
+    semantic: options.Semantic = False,
+    tile: options.Tile = None,
     output: Annotated[Path | None, Option(help="Draw the result into this picture.")] = None,
-    blur: asking.Blur = False,
+    blur: options.Blur = False,
     as_json: options.Json = False,
     max_bytes: Annotated[int, Option(help=f"Of the file. {_OWN_LIMITS}")] = Limits.max_bytes,
     max_pixels: Annotated[int, Option(help=f"Of the image. {_OWN_LIMITS}")] = Limits.max_pixels,
     model: options.Model = options.Model(),
 ) -> None:
     """Find and outline objects in one image."""
-    prompts = asking.read_prompts(phrases, boxes, exemplars)
+    prompts = options.read_prompts(phrases, boxes, exemplars)
     asked: dict[str, Any] = {
         "conf": conf,
         "group_similar": group_similar,

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Exit, Option
 
-from sam3_triton.cli import asking, options
+from sam3_triton.cli import options
 from sam3_triton.errors import InvalidInput, require_extra
 from sam3_triton.outputs import check_output
 from sam3_triton.request import DetectRequest
@@ -30,11 +30,11 @@ def video(
         ),
     ],
     phrases: options.Phrases = None,
-    exemplars: asking.Exemplars = None,
+    exemplars: options.Exemplars = None,
     output: Annotated[Path | None, Option(help="Write the marked video to this MP4.")] = None,
     jsonl: Annotated[Path | None, Option(help="Write a line of JSON for each frame here.")] = None,
     as_json: options.Json = False,
-    blur: asking.Blur = False,
+    blur: options.Blur = False,
     stride: Annotated[int, Option(help="Analyse one frame in so many.")] = 1,
     seconds: Annotated[float | None, Option(help="Stop after this much of the video.")] = None,
     fps: Annotated[
@@ -42,10 +42,10 @@ def video(
     ] = None,
     no_audio: Annotated[bool, Option("--no-audio", help="Leave the sound out.")] = False,
     conf: options.Conf = 0.5,
-    max_detections: asking.MaxDetections = None,
-    one_label: asking.OneLabel = False,
-    no_masks: asking.NoMasks = False,
-    tile: asking.Tile = None,
+    max_detections: options.MaxDetections = None,
+    one_label: options.OneLabel = False,
+    no_masks: options.NoMasks = False,
+    tile: options.Tile = None,
     concurrency: Annotated[int, Option(help="Frames of a file to ask about at once.")] = 4,
     model: options.Model = options.Model(),
 ) -> None:
@@ -57,7 +57,7 @@ def video(
     from sam3_triton.workflows.video import opening
     from sam3_triton.workflows.video import run as workflow
 
-    prompts = asking.read_prompts(phrases, None, exemplars)
+    prompts = options.read_prompts(phrases, None, exemplars)
     asked: dict[str, Any] = {
         "conf": conf,
         "masks": not no_masks,

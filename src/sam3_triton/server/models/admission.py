@@ -3,12 +3,13 @@
 The oldest requests are the ones refused, since only they are within a model's reach.
 """
 
+import threading
 import time
 from collections.abc import Callable, Sequence
-from typing import TypeVar
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any, TypeVar
 
 from sam3_triton.errors import Overloaded
-from sam3_triton.server.models.workers import Workers
 
 T = TypeVar("T")
 _LOOK_EVERY = 0.05  # seconds; a server that keeps up never looks at the queue
@@ -69,3 +70,41 @@ class Admission:
         self._returned_at = time.monotonic()
         if self._returned_at - began > _AT_ONCE:
             self._held_at = self._returned_at
+
+
+class Workers:
+    """Only one thread may hand out work."""
+
+    def __init__(self, count: int, on_start: Callable[[], None]) -> None:
+        self._all = [ThreadPoolExecutor(1, "sam3-worker", on_start) for _ in range(count)]
+        self._idle = list(self._all)  # a stack: a lone client keeps the same warm thread
+        self._changed = threading.Condition()
+
+    @property
+    def all_idle(self) -> bool:
+        return len(self._idle) == len(self._all)
+
+    def run_on_each(self, work: Callable[[], object]) -> None:
+        for worker in self._all:
+            worker.submit(work).result()
+
+    def wait_for_one(self, timeout: float | None) -> bool:
+        with self._changed:
+            return self._changed.wait_for(lambda: bool(self._idle), timeout)
+
+    def start(self, work: Callable[..., object], *arguments: Any) -> None:
+        """One must be idle."""
+        with self._changed:
+            worker = self._idle.pop()
+
+        def rest(done: Future[object]) -> None:
+            with self._changed:
+                self._idle.append(worker)
+                self._changed.notify()
+            done.result()  # the executor logs what this raises
+
+        worker.submit(work, *arguments).add_done_callback(rest)
+
+    def close(self) -> None:
+        for worker in self._all:
+            worker.shutdown()

@@ -14,12 +14,11 @@ from sam3_triton.protocol import compact, plain
 from sam3_triton.runners import Runner, bls, open_runner
 from sam3_triton.runners.published import adapt
 from sam3_triton.server.models import instance
-from sam3_triton.server.models.admission import Admission
+from sam3_triton.server.models.admission import Admission, Workers
 from sam3_triton.server.models.instance import Heap
 from sam3_triton.server.models.metrics import Metrics
 from sam3_triton.server.models.replies import Arrival, Replies
-from sam3_triton.server.models.workers import Workers
-from sam3_triton.server.shared.backlog import waiting_requests
+from sam3_triton.server.shared.pulse import waiting_requests
 from sam3_triton.server.shared.settings import Supervision
 
 

@@ -2,6 +2,9 @@
 
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Annotated
+
+from typer import Option
 
 from sam3_triton.deployment import Deployment
 from sam3_triton.errors import InvalidInput
@@ -12,22 +15,43 @@ HANG_TIMEOUTS = {"cuda": 120.0, "cpu": 900.0}
 
 @dataclass(frozen=True)
 class ServeOptions:
-    host: str = "127.0.0.1"
-    grpc_port: int = 8001
-    http_port: int = 8000
-    metrics_port: int = 8002
-    split: bool = False  # also serve the stages as Triton models; TensorRT's always are
-    image_cache_mb: int = 256
-    in_flight: int | None = None  # batches that one instance works on at once
-    cuda_shared_memory: bool = False
+    """The annotated fields are flags of `sam3 serve`."""
+
+    split: Annotated[
+        bool, Option("--split", help="Serve the stages as Triton models of their own.")
+    ] = False
+    host: Annotated[str, Option(help="0.0.0.0 lets other machines in.")] = "127.0.0.1"
+    grpc_port: Annotated[int, Option()] = 8001
+    http_port: Annotated[int, Option()] = 8000
+    metrics_port: Annotated[int, Option()] = 8002
+    tls_cert: Annotated[Path | None, Option(help="A PEM certificate, for gRPC and HTTP.")] = None
+    tls_key: Annotated[Path | None, Option(help="The certificate's PEM key.")] = None
+    image_cache_mb: Annotated[
+        int, Option(help="Room for the features of recent images; 0 turns the cache off.")
+    ] = 256
+    in_flight: Annotated[
+        int | None, Option(help="Batches that each GPU works on at once. Default: from 2 to 8.")
+    ] = None
+    cuda_shared_memory: Annotated[
+        bool, Option("--cuda-shared-memory", help="Take images that local clients hold on the GPU.")
+    ] = False
+    max_queue: Annotated[
+        int, Option(help="Requests that may wait; more are refused. 0 for no limit.")
+    ] = 256
+    hang_timeout: Annotated[
+        float | None,
+        Option(
+            help="Restart after so many seconds of work and no answer. Default: 120; on a CPU, 900."
+        ),
+    ] = None
+    drain_timeout: Annotated[
+        float, Option(help="Seconds given to requests in flight on SIGTERM or Ctrl-C.")
+    ] = 25.0
+    log_requests: Annotated[
+        bool, Option(help="Log the model's successes too, not only refusals and failures.")
+    ] = True
     limits: Limits = field(default_factory=Limits)
-    max_queue: int = 256  # requests that may wait; 0 for no limit
-    hang_timeout: float | None = None  # by the device
-    drain_timeout: float = 25.0
-    log_requests: bool = True
-    tls_cert: Path | None = None
-    tls_key: Path | None = None
-    api_key: str | None = field(default=None, repr=False)
+    api_key: str | None = field(default=None, repr=False)  # no flag: others could read it
 
     def __post_init__(self) -> None:
         for name, port in self.ports.items():

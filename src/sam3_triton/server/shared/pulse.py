@@ -2,17 +2,25 @@
 
 import mmap
 import os
+import re
 import struct
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
+from http.client import HTTPConnection, HTTPException
 from pathlib import Path
 from typing import NamedTuple
+
+from sam3_triton.contract import PIPELINE
 
 _LAYOUT = struct.Struct("ddqqqq")
 _SUFFIX = ".pulse"
 _CLOSED = _LAYOUT.size  # the place of the one byte that the supervisor writes
+_WAITING = re.compile(
+    rb'^nv_inference_pending_request_count\{[^}]*model="%s"[^}]*\} (\d+)' % PIPELINE.encode(),
+    re.MULTILINE,
+)
 
 
 class Pulse(NamedTuple):
@@ -85,3 +93,13 @@ def close_instances(folder: Path) -> None:
     for path in folder.glob(f"*{_SUFFIX}"):
         with path.open("r+b") as file:
             os.pwrite(file.fileno(), b"\1", _CLOSED)
+
+
+def waiting_requests(triton_metrics_port: int) -> int:
+    """0 if Triton does not say."""
+    try:
+        with closing(HTTPConnection("127.0.0.1", triton_metrics_port, timeout=1)) as connection:
+            connection.request("GET", "/metrics")
+            return sum(map(int, _WAITING.findall(connection.getresponse().read())))
+    except (OSError, HTTPException):
+        return 0

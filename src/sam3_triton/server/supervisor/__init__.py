@@ -13,8 +13,8 @@ from prometheus_client.multiprocess import MultiProcessCollector
 from sam3_triton.errors import OutOfMemory
 from sam3_triton.host.failures import failure
 from sam3_triton.server.shared import pulse
-from sam3_triton.server.shared.backlog import waiting_requests
 from sam3_triton.server.shared.options import ServeOptions
+from sam3_triton.server.shared.pulse import waiting_requests
 from sam3_triton.server.shared.settings import Supervision
 from sam3_triton.server.supervisor.command import Command
 from sam3_triton.server.supervisor.health import Health

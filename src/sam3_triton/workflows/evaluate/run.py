@@ -15,12 +15,7 @@ from sam3_triton.workflows.evaluate.coco_file import read_coco
 from sam3_triton.workflows.evaluate.dataset import Annotation, Dataset, Key, ScoredImage, some
 from sam3_triton.workflows.evaluate.scores import PER_IMAGE, Evaluation, score
 from sam3_triton.workflows.evaluate.truth import Crowds, measure, open_truth, true_objects
-from sam3_triton.workflows.label.labeller import (
-    CONCURRENCY,
-    Criteria,
-    Labeller,
-    check_whole,
-)
+from sam3_triton.workflows.label.labeller import CONCURRENCY, Criteria, Labeller, check_whole
 from sam3_triton.workflows.label.sources import read_file
 
 CONF = 0.05  # AP and the search for a threshold both need the doubtful objects too

@@ -17,7 +17,7 @@ from sam3_triton.export import plans
 from sam3_triton.host import failures
 from sam3_triton.host.child import run_in_child
 from sam3_triton.host.gpus import Driver, Gpu
-from sam3_triton.provision import materials, prepare, setbacks
+from sam3_triton.provision import ladder, materials, prepare
 from sam3_triton.runners.onnx import OnnxRunner
 from sam3_triton.verify import verdicts
 
@@ -87,7 +87,7 @@ def test_a_failure_holds_for_one_model_gpu_driver_and_set_of_versions(builds, mo
         lambda: on("580.1", "L40"),
         lambda: on("590.1", "L40"),
         lambda: monkeypatch.setenv("TRT_VERSION", "99"),
-        lambda: monkeypatch.setattr(setbacks, "_model", lambda _: "other weights"),
+        lambda: monkeypatch.setattr(ladder, "_model", lambda _: "other weights"),
     ]
     for count, change in enumerate(changes, 1):
         change()
@@ -101,7 +101,7 @@ def test_a_lack_of_room_is_tried_again_only_when_more_is_free(builds, monkeypatc
     monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(available=GB))
     for free, tries in [(4, 1), (4.1, 1), (2, 1), (8, 2), (4, 2), (8, 2), (16, 3)]:
         room = SimpleNamespace(free=int(free * GB))
-        monkeypatch.setattr(setbacks, "free_memory", lambda room=room: room.free)
+        monkeypatch.setattr(ladder, "free_memory", lambda room=room: room.free)
         monkeypatch.setattr(shutil, "disk_usage", lambda _, room=room: room)
         prepare.prepare(ONNX)
         assert builds.made.count("onnx") == tries
