@@ -61,7 +61,7 @@ def test_merged_answers_are_those_of_one_request(pipeline):
 def test_answers_that_do_not_belong_together_are_not_merged(pipeline):
     found = pipeline.segment(SCENE, "circle")
     for others, message in [
-        ([replace(found, width=9)], "these have 2 sizes"),
+        ([replace(found, width=9)], r"got the sizes \[\(9, "),
         ([replace(found, rles=None)], "only some of the answers have masks"),
     ]:
         with pytest.raises(InvalidInput, match=message):

@@ -1,6 +1,6 @@
 """Which model to run: as the user asks for it, and as it lies ready on disk."""
 
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from typing import Any, Literal, get_args
 
 from sam3_triton.contract import MAX_IMAGES, VISION, ModelSpec, Precision, tasks_of
@@ -85,9 +85,6 @@ class Deployment:
             tasks=self.tasks,
             precisions={**self.precisions, **({VISION: "fp8"} if self.fp8 else {})},
         )
-
-    def to_dict(self) -> dict[str, Any]:
-        return asdict(self)
 
     @classmethod
     def from_dict(cls, raw: dict[str, Any]) -> "Deployment":

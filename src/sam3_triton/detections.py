@@ -66,13 +66,17 @@ class Detections:
     def merge(cls, answers: Iterable["Detections"]) -> "Detections":
         """Several answers about one image as one, with all their prompts in turn.
 
+        All must have masks, or none. So too for semantic masks.
+
         >>> answers = [client.segment(demo.SAMPLE, phrase) for phrase in ("circle", "ring")]
         >>> Detections.merge(answers).prompt_labels
         ['circle', 'ring']
         """
         parts = list(answers)
         if len(sizes := {(part.width, part.height) for part in parts}) != 1:
-            raise InvalidInput(f"give answers about one image; these have {len(sizes)} sizes")
+            raise InvalidInput(
+                f"give 1 or more answers about one image; got the sizes {sorted(sizes)}"
+            )
         firsts = accumulate((len(part.prompt_labels) for part in parts[:-1]), initial=0)
         parts = [
             replace(part, prompt_indexes=part.prompt_indexes + np.int32(first))
@@ -226,7 +230,9 @@ def _joined(name: str, parts: list[Any]) -> Any:
     kind = COLUMNS[name].kind
     had = {bool(part) if kind == "exemplars" else part is not None for part in parts}
     if len(had) > 1:
-        raise InvalidInput(f"only some of the answers have {COLUMNS[name].tensor}: ask all alike")
+        raise InvalidInput(
+            f"only some of the answers have {COLUMNS[name].tensor.replace('_', ' ')}: ask all alike"
+        )
     if kind == "json":
         return {key: sum(part.get(key, 0) for part in parts) for key in chain(*parts)}
     if parts[0] is None:

@@ -92,10 +92,6 @@ class Prompt:
         object.__setattr__(self, "text", text.strip())
         object.__setattr__(self, "boxes", boxes)
 
-    def clipped(self, width: int, height: int) -> "Prompt":
-        boxes = [box.clipped(width, height) for box in self.boxes]
-        return replace(self, boxes=boxes) if boxes else self
-
     @property
     def label(self) -> str:
         return self.text or (self.exemplar.label if self.exemplar else "") or BOX_LABEL
@@ -132,6 +128,18 @@ def _as_prompt(item: PromptLike) -> Prompt:
     if isinstance(item, Exemplar):
         return Prompt(exemplar=item)
     return Prompt(boxes=[item]) if isinstance(item, Box) else Prompt(item)
+
+
+def clipped(prompts: Iterable[Prompt], width: int, height: int) -> list[Prompt]:
+    """With only the parts of their boxes that lie inside the image."""
+    result = []
+    for number, prompt in enumerate(prompts, 1):
+        try:
+            boxes = [box.clipped(width, height) for box in prompt.boxes]
+        except InvalidInput as error:
+            raise InvalidPrompt(str(error), number) from None
+        result.append(replace(prompt, boxes=boxes) if boxes else prompt)
+    return result
 
 
 def parse_phrases(text: str) -> list[str]:

@@ -17,6 +17,9 @@ from sam3_triton.errors import InvalidInput
 from sam3_triton.exemplars import Exemplar
 from sam3_triton.prompts import BOX_LABEL, Box, Prompt, Prompts, as_prompts, check_conf
 
+# Of the protocol: raise it with each new field. A server takes any request that it knows in full.
+VERSION = 2
+
 
 class Option(NamedTuple):
     """Marks a field that is a `bool`, a `float`, or an `int | None` that counts from 1.

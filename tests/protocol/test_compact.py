@@ -11,7 +11,7 @@ from support.scenes import SCENE
 from sam3_triton import Box, InvalidInput, Prompt, Unsupported
 from sam3_triton.masks import rle
 from sam3_triton.protocol import compact
-from sam3_triton.request import DetectRequest
+from sam3_triton.request import VERSION, DetectRequest
 
 PIXELS = np.arange(24, dtype=np.uint8).reshape(2, 4, 3)
 VALUES = st.recursive(
@@ -61,7 +61,7 @@ def test_too_many_prompts_get_the_limit():
 
 
 def written(**message):
-    text = json.dumps({"version": 7, "prompts": [{"text": "a"}]} | message).encode()
+    text = json.dumps({"version": 70, "prompts": [{"text": "a"}]} | message).encode()
     return {"image": PIXELS.reshape(1, -1), compact.INPUT.name: np.frombuffer(text, np.uint8)[None]}
 
 
@@ -80,5 +80,6 @@ def test_absent_fields_get_their_defaults_whatever_the_version():
     ],
 )
 def test_what_the_server_does_not_know_is_refused_by_name(message, name):
-    with pytest.raises(Unsupported, match=f"{name}.*version 2 .* the client 7. Upgrade the server"):
+    wanted = f"{name}.*version {VERSION} .* the client 70. Upgrade the server"
+    with pytest.raises(Unsupported, match=wanted):
         compact.decode_request(written(**message))

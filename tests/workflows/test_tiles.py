@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from support.masks import mask_iou
 from support.scenes import ROOT, SCENE
 
-from sam3_triton import Box, Client, Detections, InvalidInput, Prompt, images
+from sam3_triton import Box, Client, Detections, InvalidInput, InvalidPrompt, Prompt, images
 from sam3_triton.limits import Limits
 from sam3_triton.masks import rle
 from sam3_triton.workflows import tiles
@@ -145,3 +145,14 @@ def test_strays_in_the_whole_images_mask_neither_win_nor_stay(blind_tiles):
 
     found = segment_tiled(RoughFromAfar([(100, 100)] * blind_tiles), pixels, "a", 100)
     assert found.rles == [rle.encode(rough if blind_tiles else true)]
+
+
+@pytest.mark.parametrize("tile", [None, 400])
+@pytest.mark.parametrize(
+    ("second", "message"), [("a b " * 30, "prompt 2 has 60"), (Box(5000, 5000, 9, 9), "outside")]
+)
+def test_an_error_has_the_number_of_the_callers_prompt(pipeline, tile, second, message):
+    two_boxes = Prompt(boxes=[Box(286, 168, 107, 107), Box(29, 34, 119, 119)])
+    with pytest.raises(InvalidPrompt, match=message) as caught:
+        pipeline.segment(SCENE, [two_boxes, second], tile=tile)
+    assert caught.value.number == 2

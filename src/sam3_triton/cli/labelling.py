@@ -3,7 +3,7 @@
 import logging
 import sys
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
 from pathlib import Path
@@ -12,7 +12,6 @@ from typing import Annotated
 from typer import Option
 
 from sam3_triton.cli.options import read_prompts
-from sam3_triton.cli.terminal import escape
 from sam3_triton.workflows.classes import Classes
 
 log = logging.getLogger(__name__)
@@ -77,19 +76,3 @@ def progress() -> Iterator[Callable[[int, int], None]]:
     finally:
         for handler in handlers:
             handler.setStream(sys.stderr)
-
-
-def print_table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
-    """A name, and then numbers."""
-    from rich.console import Console
-    from rich.table import Column, Table
-    from rich.text import Text
-
-    numbers = (Column(heading, justify="right", no_wrap=True) for heading in headings[1:])
-    table = Table(Column(headings[0], overflow="fold"), *numbers, box=None, pad_edge=False)
-    for name, *cells in rows:
-        table.add_row(Text(escape(name)), *cells)
-    console = Console(highlight=False)
-    if not console.is_terminal:
-        console.width = 1000
-    console.print(table)

@@ -49,6 +49,27 @@ Plugins = Annotated[
         dir_okay=False,
     ),
 ]
+Picture = Annotated[Path, Argument(metavar="IMAGE", help="A picture file.", show_default=False)]
+Boxes = Annotated[
+    list[str] | None,
+    Option("--boxes", help='Examples, in pixels: "pos:x,y,w,h neg:x,y,w,h".'),
+]
+Exemplars = Annotated[
+    list[Path] | None,
+    Option("--exemplar", help="A file from `sam3 exemplar`: find its like. Experimental."),
+]
+MaxDetections = Annotated[int | None, Option(help=ASKED["max_detections"].help)]
+OneLabel = Annotated[bool, Option("--one-label", help=ASKED["one_label"].help)]
+GroupSimilar = Annotated[bool, Option("--group-similar", help=ASKED["group_similar"].help)]
+Semantic = Annotated[bool, Option("--semantic", help=ASKED["semantic"].help)]
+NoMasks = Annotated[bool, Option("--no-masks", help="Boxes only, which is faster.")]
+Tile = Annotated[
+    int | None,
+    Option(help="Also look at overlapping tiles of this many pixels a side, for small objects."),
+]
+Blur = Annotated[
+    bool, Option("--blur", help="In --output, blur what was found instead of marking it.")
+]
 
 
 @dataclass(frozen=True)
@@ -119,29 +140,6 @@ def flattened(command: Any) -> Callable[..., Any]:
     call.__signature__ = inspect.Signature(flat)  # type: ignore[attr-defined]
     call.__annotations__ = {x.name: x.annotation for x in flat}
     return call
-
-
-Picture = Annotated[Path, Argument(metavar="IMAGE", help="A picture file.", show_default=False)]
-Boxes = Annotated[
-    list[str] | None,
-    Option("--boxes", help='Examples, in pixels: "pos:x,y,w,h neg:x,y,w,h".'),
-]
-Exemplars = Annotated[
-    list[Path] | None,
-    Option("--exemplar", help="A file from `sam3 exemplar`: find its like. Experimental."),
-]
-MaxDetections = Annotated[int | None, Option(help=ASKED["max_detections"].help)]
-OneLabel = Annotated[bool, Option("--one-label", help=ASKED["one_label"].help)]
-GroupSimilar = Annotated[bool, Option("--group-similar", help=ASKED["group_similar"].help)]
-Semantic = Annotated[bool, Option("--semantic", help=ASKED["semantic"].help)]
-NoMasks = Annotated[bool, Option("--no-masks", help="Boxes only, which is faster.")]
-Tile = Annotated[
-    int | None,
-    Option(help="Also look at overlapping tiles of this many pixels a side, for small objects."),
-]
-Blur = Annotated[
-    bool, Option("--blur", help="In --output, blur what was found instead of marking it.")
-]
 
 
 def read_prompts(

@@ -1,18 +1,13 @@
 """One image's detections, for a person at a terminal."""
 
-from rich.console import Console
-from rich.table import Column, Table
-from rich.text import Text
-
-from sam3_triton.cli.terminal import escape
+from sam3_triton.cli.terminal import escape, print_table
 from sam3_triton.detections import Detections
 from sam3_triton.masks import rle
 
 
 def print_detections(found: Detections) -> None:
-    console = Console(highlight=False, markup=False, emoji=False)
     if len(found):
-        console.print(_table(found))
+        _print_objects(found)
     objects = "1 object" if len(found) == 1 else f"{len(found) or 'No'} objects"
     print(f"{objects} in {found.width} x {found.height} pixels.")
     for index, label in enumerate(map(escape, found.prompt_labels)):
@@ -25,13 +20,10 @@ def print_detections(found: Detections) -> None:
         print(f"Time in ms: {', '.join(steps)}")
 
 
-def _table(found: Detections) -> Table:
-    names = ["score", "x1", "y1", "x2", "y2"] + ["mask pixels"] * (found.rles is not None)
-    numbers = (Column(name, justify="right", no_wrap=True) for name in names)
-    table = Table(Column("label", overflow="fold"), *numbers, box=None, pad_edge=False)
-    for row, label in enumerate(found.labels):
-        cells = [f"{found.scores[row]:.3f}", *(f"{value:.0f}" for value in found.boxes[row])]
-        if found.rles is not None:
-            cells.append(f"{rle.area(found.rles[row]):,}")
-        table.add_row(Text(escape(label)), *cells)
-    return table
+def _print_objects(found: Detections) -> None:
+    columns = {"label": found.labels, "score": [f"{score:.3f}" for score in found.scores]}
+    for name, values in zip(("x1", "y1", "x2", "y2"), found.boxes.T, strict=True):
+        columns[name] = [f"{value:.0f}" for value in values]
+    if found.rles is not None:
+        columns["mask pixels"] = [f"{area:,}" for area in found.areas]
+    print_table(list(columns), zip(*columns.values(), strict=True))

@@ -7,6 +7,7 @@ import io
 import logging
 import re
 import sys
+from collections.abc import Iterable, Sequence
 
 # Controls, line breaks, overrides of direction, and the stand-ins for bytes that are not text.
 _UNSAFE = re.compile("[\0-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -20,6 +21,22 @@ def escape(text: object) -> str:
 def escape_lines(text: str) -> str:
     """For text whose line breaks are the program's own."""
     return "\n".join(map(escape, text.split("\n")))
+
+
+def print_table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+    """A name, and then numbers."""
+    from rich.console import Console
+    from rich.table import Column, Table
+    from rich.text import Text
+
+    numbers = (Column(heading, justify="right", no_wrap=True) for heading in headings[1:])
+    table = Table(Column(headings[0], overflow="fold"), *numbers, box=None, pad_edge=False)
+    for name, *cells in rows:
+        table.add_row(Text(escape(name)), *cells)
+    console = Console(highlight=False)
+    if not console.is_terminal:
+        console.width = 1000
+    console.print(table)
 
 
 def set_up() -> None:

@@ -2,16 +2,19 @@
 
 import json
 import logging
+import shutil
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
+from pkgutil import resolve_name
 from typing import Any
 
 from sam3_triton import demo
-from sam3_triton.contract import TASKS, ModelSpec, stages_of
+from sam3_triton.contract import STAGES, TASKS, ModelSpec, stages_of
 from sam3_triton.deployment import DEFAULT_CHECKPOINT
 from sam3_triton.errors import CheckpointError, InvalidInput
+from sam3_triton.host.cache import build_once, cache_dir
 from sam3_triton.host.files import digest
 from sam3_triton.network.config import Config
 
@@ -120,10 +123,8 @@ def _locate(name: str) -> Path:
         log.info(demo.NOTICE)
         return demo.CHECKPOINT
     if name == "random":
-        from sam3_triton.network.random_checkpoint import random_checkpoint
-
         log.info("These weights are random: good for timing, useless for answers.")
-        return random_checkpoint()
+        return build_once(cache_dir("checkpoints", "random-1"), _write_random)
     path = Path(name).expanduser()
     if path.is_dir() and not (path / "config.json").exists():
         raise CheckpointError(
@@ -159,3 +160,34 @@ def _download(repository: str) -> Path:
             "To try the server without them, use --checkpoint demo."
         ) from None
     return folder
+
+
+def _write_random(folder: Path) -> None:
+    """The full-size architecture with seeded weights, which load as slowly as the real ones."""
+    import torch
+    from safetensors.torch import save_file
+    from torch import Tensor
+
+    from sam3_triton.network.weights import Weights
+
+    log.info("Writing 3.3 GB of random weights to %s, once.", folder.parent)
+    generator = torch.Generator().manual_seed(0)
+    tensors: dict[str, Tensor] = {}
+
+    def draw(name: str, shape: tuple[int, ...]) -> Tensor:
+        # As transformers starts a model: normal weights, unit norms, zero biases.
+        if len(shape) > 1:
+            tensors[name] = torch.empty(shape).normal_(std=0.02, generator=generator)
+        else:
+            tensors[name] = torch.full(shape, float(name.endswith("weight")))
+        return tensors[name]
+
+    raw = {"model_type": "sam3"}
+    for stage in STAGES.values():
+        resolve_name(stage.module)(
+            Config.parse(raw), Weights(draw, torch.device("cpu"), torch.float32)
+        )
+    save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
+    (folder / "config.json").write_text(json.dumps(raw))
+    for name in ("tokenizer.json", "tokenizer_config.json"):
+        shutil.copyfile(demo.CHECKPOINT / name, folder / name)

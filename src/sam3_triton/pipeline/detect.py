@@ -23,7 +23,7 @@ from sam3_triton.pipeline.job import Handler, Job
 from sam3_triton.pipeline.mask_rle import EarlyMasks, encode_as_bytes, encode_masks
 from sam3_triton.pipeline.phrases import Phrases, Texts
 from sam3_triton.pipeline.tokenizer import Tokenizer
-from sam3_triton.prompts import Box, Prompt
+from sam3_triton.prompts import Box, Prompt, clipped
 from sam3_triton.request import DetectRequest
 from sam3_triton.runners.base import Download, Runner, upload
 
@@ -82,7 +82,7 @@ class Detect(Handler):
             self._phrases.encode([job.texts for job in jobs])
 
     def answer(self, job: DetectJob) -> Detections:
-        job.prompts = [prompt.clipped(*job.size) for prompt in job.request.prompts]
+        job.prompts = clipped(job.request.prompts, *job.size)
         job.geometry = dict(job.derived.get(GEOMETRY, ()))
         groups = selection.separate(job.prompts, job.request.group_similar)
         found = self._detect(job) if max(map(len, groups)) == 1 else self._detect_parts(job, groups)

@@ -21,10 +21,8 @@ from sam3_triton.prompts import Box, Prompt, as_prompts
 from sam3_triton.protocol.kserve import Arrays
 from sam3_triton.protocol.plain import read_image
 from sam3_triton.protocol.splicing import splice
-from sam3_triton.request import Request, options_of, request_type
+from sam3_triton.request import VERSION, Request, options_of, request_type
 
-# Raised with each new field. A server takes any version whose request it knows in full.
-VERSION = 2
 INPUT = TensorSpec("compact_request", "uint8", ("bytes",), optional=True)  # JSON, beside `image`
 OUTPUT = TensorSpec("compact_answer", "uint8", ("bytes",))  # a length, JSON, then the masks
 MAX_BYTES = 16_000_000

@@ -1,4 +1,7 @@
-"""What to try next when a runtime fails, or the parity gate refuses it."""
+"""What to try next when a runtime fails, or the parity gate refuses it.
+
+Failures are kept between starts, so that no restart repeats a build that cannot succeed.
+"""
 
 import json
 import shutil

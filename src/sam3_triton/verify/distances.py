@@ -1,4 +1,4 @@
-"""How far one stage's outputs are from those that it should give."""
+"""How far a stage's outputs, or the final detections, are from those that are wanted."""
 
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -13,6 +13,9 @@ from sam3_triton.verify.reference import Tensors
 
 BEST = 10  # queries of each prompt that are compared, whatever they score
 _BY_QUERY = ("pred_masks", "pred_boxes", "pred_logits")
+CONFIDENT = 0.5  # objects that score above this are judged one by one; the rest, together
+_PAIRING_SIDE, _JUDGING_SIDE = 128, 512  # masks are read on a lattice of at most so many pixels
+_UNKNOWN_OVERLAP = 0.9  # for pairing with a query whose mask was not stored: fair, but not best
 
 
 class Mismatch(Exception):
@@ -95,11 +98,6 @@ def _relative(name: str, got: Tensor, wanted: Tensor, axes: int) -> Tensor:
     floor = 1.0 if name.endswith("_logits") else 1e-12
     size = wanted.reshape(shape).norm(dim=-1).clamp(min=floor)
     return (got - wanted).reshape(shape).norm(dim=-1) / size
-
-
-CONFIDENT = 0.5  # objects that score above this are judged one by one; the rest, together
-_PAIRING_SIDE, _JUDGING_SIDE = 128, 512  # masks are read on a lattice of at most so many pixels
-_UNKNOWN_OVERLAP = 0.9  # for pairing with a query whose mask was not stored: fair, but not best
 
 
 class Differences(NamedTuple):

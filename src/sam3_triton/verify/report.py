@@ -1,4 +1,4 @@
-"""What a comparison found."""
+"""What a comparison found, and how far from the reference each precision may be."""
 
 import math
 from dataclasses import asdict, dataclass, field
@@ -18,6 +18,7 @@ _REFERENCES = {
     "modules": "our own modules in FP32",
     "stored": "the FP32 answers that were stored with it",
 }
+DETECTIONS = "detections"  # checked after the stages, and reported like one
 
 
 @dataclass(frozen=True)
@@ -98,9 +99,6 @@ class Report:
         return cls(
             ModelInfo.from_dict(raw["model"]), raw["compared"], checks, raw["notes"], reference
         )
-
-
-DETECTIONS = "detections"  # checked after the stages, and reported like one
 
 
 class Bounds(NamedTuple):

@@ -60,7 +60,7 @@ def place(deployment: Deployment) -> Path:
 
 
 def ingredients(deployment: Deployment) -> dict[str, Any]:
-    model = deployment.to_dict()
+    model = asdict(deployment)
     # The fingerprint stands for the weights, wherever they lie and whatever they are called.
     del model["verdict"], model["tokenizer"], model["spec"]["name"]
     model["weights"] = bool(deployment.weights)

@@ -9,7 +9,7 @@ from PIL import Image
 from support.pictures import saved
 from support.servers import wait_for
 
-from sam3_triton import Box, InvalidInput, Prompt, images
+from sam3_triton import Box, InvalidInput, InvalidPrompt, Prompt, images
 from sam3_triton.limits import Limits
 from sam3_triton.request import DetectRequest
 from sam3_triton.server.http import Backend, create_api
@@ -104,7 +104,7 @@ def test_an_error_that_a_program_keeps_holds_no_picture(pipeline, pictures):
 def test_a_failed_request_leaves_no_cycle_in_the_pipeline(pipeline, pictures):
     requests = [DetectRequest.of(images.load(WHOLE), Box(2000, 5, 5, 5))]
     pixels = weakref.ref(requests[0].image)
-    assert [type(answer) for answer in pipeline.run_batch(requests)] == [InvalidInput]
+    assert [type(answer) for answer in pipeline.run_batch(requests)] == [InvalidPrompt]
     with pytest.raises(InvalidInput, match="wholly outside"):
         pipeline.run(requests.pop())
     assert pixels() is None

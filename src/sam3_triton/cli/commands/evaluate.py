@@ -6,6 +6,7 @@ from typing import Annotated
 from typer import Argument, Exit, Option
 
 from sam3_triton.cli import labelling, options
+from sam3_triton.cli.terminal import print_table
 from sam3_triton.errors import InvalidInput
 from sam3_triton.workflows.evaluate import Evaluation, Scores, evaluate_file, evaluate_model
 from sam3_triton.workflows.evaluate.run import CONF
@@ -100,7 +101,7 @@ def evaluate(
 def _print(result: Evaluation) -> None:
     headings = ["class", "objects", "box AP", "mask AP", "conf", "F1", "precision", "recall"]
     rows = [*result.classes.items(), ("all", result.overall)]
-    labelling.print_table(headings, ([name, *_cells(scores)] for name, scores in rows))
+    print_table(headings, ([name, *_cells(scores)] for name, scores in rows))
     print(f"Images: {result.images:,}. Crowd regions ignored: {result.ignored:,}.")
     print("conf is the threshold with the best F1, at IoU 0.5.")
 

@@ -6,6 +6,7 @@ from typing import Annotated
 from typer import Argument, Exit, Option
 
 from sam3_triton.cli import labelling, options
+from sam3_triton.cli.terminal import print_table
 from sam3_triton.errors import DeadlineExceeded, InvalidInput
 from sam3_triton.workflows.label import Summary, label_folder
 from sam3_triton.workflows.label.formats import Format
@@ -105,7 +106,7 @@ def _report(summary: Summary, as_json: bool) -> None:
         print(json.dumps(summary.to_dict()))
     else:
         rows = summary.objects.items()
-        labelling.print_table(
+        print_table(
             ["class", "objects", "images"],
             ([name, f"{count:,}", f"{summary.images_with[name]:,}"] for name, count in rows),
         )

@@ -1,4 +1,4 @@
-"""The two apps, put together."""
+"""The public HTTP and metrics ports: their apps, put together, and the threads that serve them."""
 
 import socket
 import threading
@@ -8,7 +8,7 @@ from importlib.util import find_spec
 from typing import Any
 
 import uvicorn
-from fastapi import FastAPI, HTTPException, Request, Response
+from fastapi import FastAPI, Request, Response
 from fastapi.openapi.docs import get_swagger_ui_html
 from fastapi.responses import FileResponse, RedirectResponse
 from starlette.exceptions import HTTPException
@@ -76,7 +76,10 @@ def _app(directions: str, **options: Any) -> FastAPI:
 
 
 def add_docs(app: FastAPI, needs_key: bool) -> None:
-    """Call this after every route is added. Addresses are relative, to work under a prefix."""
+    """The OpenAPI document, and a page for trying it that loads nothing from other hosts.
+
+    Call this after every route is added. Addresses are relative, to work under a prefix.
+    """
 
     @app.get("/", include_in_schema=False)
     async def home() -> Response:

@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, Field, ValidationError, create_model
 
-from sam3_triton.errors import InvalidInput
+from sam3_triton.errors import InvalidInput, Unsupported
 from sam3_triton.request import DetectRequest, options_of
 from sam3_triton.server.http import form
 
@@ -63,7 +63,7 @@ class SegmentForm(create_model("Options", **OPTIONS)):  # type: ignore[misc]
             name = given.replace("-", "_")
             if name not in cls.model_fields:
                 known = ", ".join(dict.fromkeys(["image", *_REPEATABLE, *cls.model_fields]))
-                raise InvalidInput(f"there is no field {given[:40]!r}; the fields are {known}")
+                raise Unsupported(f"there is no field {given[:40]!r}; the fields are {known}")
             try:
                 text = content.decode("utf-8-sig").strip()
             except UnicodeDecodeError:

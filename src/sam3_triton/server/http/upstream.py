@@ -65,6 +65,8 @@ def _without_our_address() -> Iterator[None]:
 
 
 class Loopback(HttpTransport):
+    """A connection for each call: httpx's pool costs 7 ms more CPU for each of 64 at once."""
+
     async def exchange(self, call: Call[Any], timeout: float) -> Reply:
         body, address = call.message or b"", urlsplit(self.address.target)
         headers = {"Host": address.netloc, "Connection": "close", "Content-Length": str(len(body))}

@@ -19,6 +19,47 @@ _BYTES_PER_SECOND = 1e9  # Triton hands a request over faster, and a client send
 _CALM = 0.1  # seconds without two requests at once
 
 
+class Workers:
+    """A few long-lived threads, so that one batch's CPU work overlaps another's GPU work.
+
+    Only one thread may hand out work.
+    """
+
+    def __init__(self, count: int, on_start: Callable[[], None]) -> None:
+        self._all = [ThreadPoolExecutor(1, "sam3-worker", on_start) for _ in range(count)]
+        self._idle = list(self._all)  # a stack: a lone client keeps the same warm thread
+        self._changed = threading.Condition()
+
+    @property
+    def all_idle(self) -> bool:
+        return len(self._idle) == len(self._all)
+
+    def run_on_each(self, work: Callable[[], object]) -> None:
+        for worker in self._all:
+            worker.submit(work).result()
+
+    def wait_for_one(self, timeout: float | None) -> bool:
+        with self._changed:
+            return self._changed.wait_for(lambda: bool(self._idle), timeout)
+
+    def start(self, work: Callable[..., object], *arguments: Any) -> None:
+        """One must be idle."""
+        with self._changed:
+            worker = self._idle.pop()
+
+        def rest(done: Future[object]) -> None:
+            with self._changed:
+                self._idle.append(worker)
+                self._changed.notify()
+            done.result()  # the executor logs what this raises
+
+        worker.submit(work, *arguments).add_done_callback(rest)
+
+    def close(self) -> None:
+        for worker in self._all:
+            worker.shutdown()
+
+
 class Admission:
     def __init__(self, workers: Workers, max_queue: int, waiting: Callable[[], int]) -> None:
         self._workers, self._max_queue, self._waiting = workers, max_queue, waiting
@@ -70,41 +111,3 @@ class Admission:
         self._returned_at = time.monotonic()
         if self._returned_at - began > _AT_ONCE:
             self._held_at = self._returned_at
-
-
-class Workers:
-    """Only one thread may hand out work."""
-
-    def __init__(self, count: int, on_start: Callable[[], None]) -> None:
-        self._all = [ThreadPoolExecutor(1, "sam3-worker", on_start) for _ in range(count)]
-        self._idle = list(self._all)  # a stack: a lone client keeps the same warm thread
-        self._changed = threading.Condition()
-
-    @property
-    def all_idle(self) -> bool:
-        return len(self._idle) == len(self._all)
-
-    def run_on_each(self, work: Callable[[], object]) -> None:
-        for worker in self._all:
-            worker.submit(work).result()
-
-    def wait_for_one(self, timeout: float | None) -> bool:
-        with self._changed:
-            return self._changed.wait_for(lambda: bool(self._idle), timeout)
-
-    def start(self, work: Callable[..., object], *arguments: Any) -> None:
-        """One must be idle."""
-        with self._changed:
-            worker = self._idle.pop()
-
-        def rest(done: Future[object]) -> None:
-            with self._changed:
-                self._idle.append(worker)
-                self._changed.notify()
-            done.result()  # the executor logs what this raises
-
-        worker.submit(work, *arguments).add_done_callback(rest)
-
-    def close(self) -> None:
-        for worker in self._all:
-            worker.shutdown()

@@ -1,4 +1,4 @@
-"""What every model does first: check its surroundings, read its settings, pick its device."""
+"""A model's process: its surroundings, settings, device and memory."""
 
 import ctypes
 import itertools
@@ -15,6 +15,8 @@ from sam3_triton import images
 from sam3_triton.artifacts.configs import GPU_GROUP
 from sam3_triton.server.shared.installation import check_numpy
 from sam3_triton.server.shared.settings import Settings
+
+_BATCHES = 200  # between trims; the request after one pays for fresh pages
 
 
 def set_up(arguments: Mapping[str, str]) -> tuple[Settings, torch.device]:
@@ -45,10 +47,9 @@ def _device(arguments: Mapping[str, str]) -> torch.device:
     return torch.device("cuda", int(named[1] if named else arguments["model_instance_device_id"]))
 
 
-_BATCHES = 200  # between trims; the request after one pays for fresh pages
-
-
 class Heap:
+    """Gives freed memory back now and then. For speed, glibc and each CUDA stream keep theirs."""
+
     def __init__(self) -> None:
         self._trim = getattr(ctypes.CDLL(None), "malloc_trim", None)
         self._batches = itertools.count(1)

@@ -1,4 +1,4 @@
-"""How each instance of `pipeline` is doing, in a small file that the supervisor reads."""
+"""How `pipeline` is doing: a small file from each instance, and the length of Triton's queue."""
 
 import mmap
 import os
@@ -96,7 +96,7 @@ def close_instances(folder: Path) -> None:
 
 
 def waiting_requests(triton_metrics_port: int) -> int:
-    """0 if Triton does not say."""
+    """Only its metrics tell. 0 if they do not."""
     try:
         with closing(HTTPConnection("127.0.0.1", triton_metrics_port, timeout=1)) as connection:
             connection.request("GET", "/metrics")

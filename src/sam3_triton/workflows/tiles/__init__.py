@@ -16,11 +16,11 @@ from PIL import Image
 
 from sam3_triton import images, selection, tracebacks
 from sam3_triton.detections import Detections
-from sam3_triton.errors import InvalidImage, InvalidInput
+from sam3_triton.errors import InvalidImage, InvalidInput, InvalidPrompt
 from sam3_triton.images.samples import Pixels
 from sam3_triton.limits import Limits
 from sam3_triton.masks.spans import Rect, Spans
-from sam3_triton.prompts import Prompt, Prompts, as_prompts
+from sam3_triton.prompts import Prompt, Prompts, as_prompts, clipped
 from sam3_triton.request import Answering, DetectRequest, Request
 from sam3_triton.workflows.tiles.pieces import Piece, View, merge
 
@@ -59,8 +59,8 @@ def segment_tiled(
         picture = images.load(data, limits)
     rects = tile_rects(*picture.size, tile)
 
-    groups = selection.separate(request.prompts, request.group_similar)
-    asked = [part.clipped(*picture.size) for group in groups for part in group]
+    groups = selection.separate(clipped(request.prompts, *picture.size), request.group_similar)
+    asked = [part for group in groups for part in group]
     # "This object" has one answer, and the whole image gives it.
     tiled = [n for n, p in enumerate(asked) if p.text or p.exemplar or request.group_similar]
     portable = [_portable(segmenter, picture, asked[n], tile) for n in tiled]
@@ -76,7 +76,12 @@ def segment_tiled(
 
     whole = View((0, 0, *picture.size), picture.size, is_tile=False)
     views = [whole, *(View(rect, picture.size) for rect in rects if tiled)]
-    answers = [look(whole), *_workers().map(look, views[1:])]  # bad prompts fail once, and early
+    try:
+        answers = [look(whole), *_workers().map(look, views[1:])]  # bad prompts fail once, early
+    except InvalidPrompt as error:  # it has counted the parts
+        number = [n for n, group in enumerate(groups, 1) for _ in group][error.number - 1]
+        message = str(error).replace(f"prompt {error.number}", f"prompt {number}", 1)
+        raise InvalidPrompt(message, number) from None
 
     pieces: list[Piece] = []
     regions: list[list[Spans]] = [[] for _ in asked]
@@ -204,11 +209,12 @@ def _shrunk(prompt: Prompt, factor: int) -> Prompt:
 
 
 def _check_portable(prompts: Sequence[Prompt]) -> None:
-    for prompt in prompts:
+    for number, prompt in enumerate(prompts, 1):
         if prompt.boxes and not any(box.positive for box in prompt.boxes):
-            raise InvalidInput(
+            raise InvalidPrompt(
                 f"the prompt {prompt.label!r} has only negative boxes, which cannot be carried "
-                "from tile to tile; add a positive box, or leave out the boxes or the tiling"
+                "from tile to tile; add a positive box, or leave out the boxes or the tiling",
+                number,
             )
 
 
