@@ -22,6 +22,7 @@ from sam3_triton.cli.main import build_app, main
 from sam3_triton.server.http.schema import Answer, SegmentForm
 
 BOX = "pos:281,9,116,116"
+UNFINISHED = b'--b\r\nContent-Disposition: form-data; name="prompt"\r\n\r\nabc'
 FORM = {"Content-Type": "multipart/form-data; boundary=b"}
 
 
@@ -172,7 +173,8 @@ def test_a_wrong_field_is_named(http, fields, message):
         ({"files": [("image", b"x")] * 2}, 400, "2 fields named image"),
         ({"json": {"image": "x"}}, 415, "send multipart/form-data"),
         ({"content": b"--b\r\n\xff: x\r\n", "headers": FORM}, 400, "the form is damaged"),
-        ({"content": b"--b\r\nA: b\r\n\r\nabc", "headers": FORM}, 400, "the form is truncated"),
+        ({"content": b"--b\r\nA: b\r\n\r\nabc", "headers": FORM}, 400, "the form is damaged"),
+        ({"content": UNFINISHED, "headers": FORM}, 400, "the form is truncated"),
         ({"headers": {"Content-Type": "multipart/form-data"}}, 400, "names no boundary"),
     ],
 )
