@@ -207,7 +207,7 @@ def test_the_verdict_is_keyed_by_all_that_could_change_it(monkeypatch, tmp_path)
         lambda: on("580.1", "L4"),
         lambda: on("580.1", "L40"),
         lambda: on("590.1", "L40"),
-        lambda: monkeypatch.setattr(verdicts.metadata, "version", lambda name: "99"),
+        lambda: monkeypatch.setattr(verdicts, "installed_version", lambda name: "99"),
         lambda: monkeypatch.setenv("TRT_VERSION", "99"),
     ):
         change()

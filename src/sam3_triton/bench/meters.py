@@ -7,11 +7,12 @@ import subprocess
 import time
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+
+from sam3_triton.host.files import installed_version
 
 Stages = Mapping[str, float]
 Call = Callable[[int], Stages]  # takes the call's number, and returns its own stage timings
@@ -81,7 +82,7 @@ def describe_machine() -> dict[str, Any]:
         "driver": drivers[0] if drivers else None,
         "cpu_cores": os.cpu_count(),
         "python": platform.python_version(),
-        **{package: _version(package) for package in ("torch", "transformers", "triton")},
+        **{package: installed_version(package) for package in ("torch", "transformers", "triton")},
     }
 
 
@@ -106,10 +107,3 @@ def _query(field: str) -> list[str]:
     except (OSError, subprocess.SubprocessError):
         return []
     return [line.strip() for line in done.stdout.splitlines()]
-
-
-def _version(package: str) -> str | None:
-    try:
-        return version(package)
-    except PackageNotFoundError:
-        return None

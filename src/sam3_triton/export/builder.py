@@ -1,27 +1,27 @@
-"""Building a plan with the Python bindings of TensorRT 10, 11 or RTX."""
+"""Building a plan with the Python bindings of TensorRT 10, 11 or RTX, or else with trtexec."""
 
 import logging
+import subprocess
+import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from rich.console import Console
-from rich.progress import Progress, TaskID
-
 from sam3_triton.artifacts.toolkit import load_bindings
 from sam3_triton.errors import CheckpointError, SetupError
 from sam3_triton.export.bundle import Graph
 from sam3_triton.export.target import Target
+from sam3_triton.host.child import die_with_parent
 from sam3_triton.outputs import replacing
 
 log = logging.getLogger(__name__)
 
-REPORT_EVERY = 30  # seconds, where there is no terminal for progress bars
+REPORT_EVERY = 30  # seconds
 
 
-def build_plan(source: Path, output: Path, plan: Graph, target: Target) -> None:
+def with_bindings(source: Path, output: Path, plan: Graph, target: Target) -> None:
     trt, logger = load_bindings(target.toolkit, target.plugins)
     logger.take_errors()  # of tactics that an earlier build tried and dropped
     try:
@@ -52,8 +52,8 @@ def build_plan(source: Path, output: Path, plan: Graph, target: Target) -> None:
         config.clear_flag(trt.BuilderFlag.TF32)
     if target.workspace_mb is not None:
         config.set_memory_pool_limit(trt.MemoryPoolType.WORKSPACE, target.workspace_mb << 20)
-    with _timing_cache(config, target), _progress(trt, plan.name) as monitor:
-        config.progress_monitor = monitor
+    config.progress_monitor = monitor = _monitor(trt, plan.name)  # noqa: F841 (kept alive)
+    with _timing_cache(config, target):
         built = builder.build_serialized_network(network, config)
         if built is None:
             raise SetupError(
@@ -91,31 +91,57 @@ def _timing_cache(config: Any, target: Target) -> Iterator[None]:
         file.write(config.get_timing_cache().serialize())
 
 
-@contextmanager
-def _progress(trt: Any, name: str) -> Iterator[Any]:
-    console = Console(stderr=True)
-    bars = Progress(console=console, transient=True, disable=not console.is_terminal)
-
+def _monitor(trt: Any, name: str) -> Any:
     class Monitor(trt.IProgressMonitor):
-        def __init__(self) -> None:
-            trt.IProgressMonitor.__init__(self)
-            self.phases: dict[str, TaskID] = {}
-            self.start = self.reported = time.monotonic()
+        start = reported = time.monotonic()
 
-        def phase_start(self, phase: str, parent: str | None, steps: int) -> None:
-            self.phases[phase] = bars.add_task(phase, total=steps)
+        def phase_start(self, *_: object) -> None:
+            pass
+
+        phase_finish = phase_start
 
         def step_complete(self, phase: str, step: int) -> bool:
-            if (task := self.phases.get(phase)) is not None:
-                bars.update(task, completed=step + 1)
-            if bars.disable and (now := time.monotonic()) - self.reported > REPORT_EVERY:
+            if (now := time.monotonic()) - self.reported > REPORT_EVERY:
                 self.reported = now
                 log.info("Still building %s after %.0f s: %s.", name, now - self.start, phase)
             return True
 
-        def phase_finish(self, phase: str) -> None:
-            if (task := self.phases.pop(phase, None)) is not None:
-                bars.remove_task(task)
+    return Monitor()
 
-    with bars:
-        yield Monitor()
+
+def with_trtexec(source: Path, output: Path, plan: Graph, target: Target) -> None:
+    target.timing_cache.parent.mkdir(parents=True, exist_ok=True)
+    start = time.monotonic()
+    with tempfile.TemporaryFile("w+", errors="replace") as transcript:
+        process = subprocess.Popen(
+            _command(source, output, plan, target),
+            stdout=transcript,
+            stderr=subprocess.STDOUT,
+            preexec_fn=die_with_parent,
+        )
+        while process.returncode is None:
+            try:
+                process.wait(REPORT_EVERY)
+            except subprocess.TimeoutExpired:
+                log.info("Still building %s after %.0f s.", plan.name, time.monotonic() - start)
+        transcript.seek(0)
+        lines = transcript.read().splitlines()
+    if process.returncode or not output.exists():
+        errors = "".join(f"\n  {line}" for line in [x for x in lines if "[E]" in x] or lines[-20:])
+        raise SetupError(f"trtexec could not build {plan.name}:{errors}")
+
+
+def _command(source: Path, output: Path, plan: Graph, target: Target) -> list[str]:
+    flags = [f"--onnx={source}", f"--saveEngine={output}", "--skipInference"]
+    flags.append(f"--timingCacheFile={target.timing_cache}")
+    flags += ["--stronglyTyped"] * (target.toolkit.major < 11)  # from 11 on, every network is
+    flags += ["--noTF32"] * (plan.recipe.precision == "fp32")
+    # trtexec refuses shapes for a graph whose inputs are all fixed.
+    varying = [x.name for x in plan.tensors.inputs if any(isinstance(d, str) for d in x.dims)]
+    for index, bound in enumerate(("min", "opt", "max") if varying else ()):
+        shapes = {name: "x".join(map(str, s[index])) for name, s in plan.recipe.profiles.items()}
+        flags.append(f"--{bound}Shapes=" + ",".join(f"{n}:{shape}" for n, shape in shapes.items()))
+    if target.workspace_mb is not None:
+        flags.append(f"--memPoolSize=workspace:{target.workspace_mb}")
+    flags += [f"--staticPlugins={plugin}" for plugin in target.plugins]
+    return [target.toolkit.trtexec, *flags]

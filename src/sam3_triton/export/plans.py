@@ -13,6 +13,7 @@ from sam3_triton.artifacts.manifest import BUILD
 from sam3_triton.artifacts.tensors import profiles
 from sam3_triton.contract import axis_ranges
 from sam3_triton.errors import require_extra
+from sam3_triton.export import builder
 from sam3_triton.export.bundle import Bundle, Graph, writing
 from sam3_triton.export.onnx_files import ensure_exports
 from sam3_triton.export.target import Target
@@ -87,9 +88,7 @@ def build_to(folder: Path, onnx: Bundle, target: Target) -> Bundle:
 @failing("the build")
 def write_plans(onnx: Bundle, plans: Bundle, target: Target) -> None:
     """The child process's part."""
-    from sam3_triton.export import builder, trtexec
-
-    build = builder.build_plan if target.toolkit.module else trtexec.build_plan
+    build = builder.with_bindings if target.toolkit.module else builder.with_trtexec
     for name, plan in plans.graphs.items():
         faults = _faults(plan, target) or _faults_of_last_build(plan)
         because = f": {'; '.join(faults)}" if faults else ""

@@ -1,7 +1,8 @@
-"""Telling whether files have changed."""
+"""Telling whether files, or installed packages, have changed."""
 
 import hashlib
 import shutil
+from importlib import metadata
 from pathlib import Path
 
 from sam3_triton.host.cache import cache_dir
@@ -37,3 +38,7 @@ def digest(*paths: Path) -> str:
 
 def short_hash(*values: object) -> str:
     return hashlib.sha256(repr(values).encode()).hexdigest()[:16]
+
+
+def installed_version(package: str) -> str | None:
+    return next((found.version for found in metadata.distributions(name=package)), None)

@@ -5,7 +5,6 @@ import json
 import os
 import platform
 from dataclasses import asdict
-from importlib import metadata
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +12,7 @@ from sam3_triton.artifacts.manifest import answers_beside
 from sam3_triton.deployment import Deployment
 from sam3_triton.host.cache import cache_dir
 from sam3_triton.host.compiler import compiler_fault
+from sam3_triton.host.files import digest, installed_version
 from sam3_triton.host.gpus import claim_gpus
 from sam3_triton.outputs import write_text
 from sam3_triton.verify.process import reference_python
@@ -67,24 +67,25 @@ def ingredients(deployment: Deployment) -> dict[str, Any]:
     files = [Path(file) for file in (*deployment.files.values(), *deployment.plugins)]
     # An ONNX file may keep its weights beside it.
     files += [data for file in files for data in file.parent.glob(f"{file.name}?data")]
+    answers = answers_beside(deployment)
     return circumstances(deployment.device == "cuda") | {
         "model": model,
-        "tokenizer": _content(Path(deployment.tokenizer)),
-        "answers": None if deployment.weights else _content(answers_beside(deployment)),
+        "tokenizer": digest(Path(deployment.tokenizer)),
+        "answers": not deployment.weights and answers.exists() and digest(answers),
         "files": [(s.st_size, s.st_mtime_ns) for s in map(os.stat, filter(Path.exists, files))],
     }
 
 
 def circumstances(on_gpu: bool) -> dict[str, Any]:
     """All but the model that decides how a build turns out."""
-    driver = claim_gpus() if on_gpu else None
+    driver, root = claim_gpus() if on_gpu else None, Path(__file__).parents[1]
     return {
         "machine": [platform.machine(), driver and asdict(driver)],
-        "libraries": {name: _version(name) for name in _LIBRARIES},
+        "libraries": {name: installed_version(name) for name in _LIBRARIES},
         "pythons": [reference_python(), platform.python_version()],
         "settings": {name: os.environ.get(name) for name in _SETTINGS},
         "compiler": driver and not compiler_fault(),  # without one, no kernel of ours runs
-        "source": _source_digest(),
+        "source": digest(*sorted(path for pattern in _SOURCES for path in root.glob(pattern))),
     }
 
 
@@ -97,21 +98,3 @@ def load(path: Path) -> Report | None:
 
 def save(path: Path, report: Report) -> None:
     write_text(path, json.dumps(report.to_dict(), indent=1))
-
-
-def _content(path: Path) -> str | None:
-    return hashlib.sha256(path.read_bytes()).hexdigest() if path.exists() else None
-
-
-def _version(name: str) -> str | None:
-    try:
-        return metadata.version(name)
-    except metadata.PackageNotFoundError:
-        return None
-
-
-def _source_digest() -> str:
-    root, digest = Path(__file__).parents[1], hashlib.sha256()
-    for path in sorted(path for pattern in _SOURCES for path in root.glob(pattern)):
-        digest.update(path.read_bytes())
-    return digest.hexdigest()

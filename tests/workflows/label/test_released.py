@@ -69,7 +69,7 @@ def test_the_copies_of_a_run_lose_their_metadata(run, inbox, out, split):
 def test_an_answer_that_was_torn_is_asked_for_again(run, out):
     results = out / ".sam3-label" / "results.bin"
     results.write_bytes(results.read_bytes()[:-10])
-    assert run().resumed == 5 and not results.exists()
+    assert run().resumed == 5
     assert run().resumed == 7
 
 

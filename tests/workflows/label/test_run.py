@@ -154,6 +154,14 @@ def test_a_run_does_not_take_its_own_files_for_corrections(model, folder, out, f
     assert not list(out.glob("edited-*"))
 
 
+def test_a_torn_answer_is_asked_for_again(model, folder, out):
+    label_folder(model, folder, SHAPES, out)
+    before, results = contents(out), out / ".sam3-label" / "results.bin"
+    results.write_bytes(results.read_bytes()[:-10])
+    assert label_folder(model, folder, SHAPES, out).resumed == 2
+    assert contents(out) == before
+
+
 @pytest.mark.parametrize(
     ("change", "message"),
     [

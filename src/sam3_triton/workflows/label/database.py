@@ -27,10 +27,9 @@ class Database:
 
     def lock(self) -> None:
         """Keep a second run out. That also lets WAL work on network file systems."""
-        self.ask("PRAGMA page_size=65536")  # of a new file: each page costs system calls
         for setting in ("locking_mode=EXCLUSIVE", "journal_mode=WAL", "synchronous=NORMAL"):
             self.ask(f"PRAGMA {setting}")
-        self.ask("PRAGMA cache_size=-2048")
+        self.ask("PRAGMA cache_size=-512")
 
     def close(self) -> None:
         self._connection.close()

@@ -22,7 +22,7 @@ _TABLES = (
         id INTEGER PRIMARY KEY AUTOINCREMENT, name BLOB, page INT, stamp TEXT, content TEXT,
         pixels TEXT, version TEXT, split TEXT, pinned INT, first_object INT
     )""",
-    "CREATE TABLE answers (image INTEGER PRIMARY KEY, answer BLOB)",
+    "CREATE TABLE answers (image INTEGER PRIMARY KEY, start INT, length INT, checksum INT)",
     """CREATE TABLE files (
         path BLOB PRIMARY KEY, owner TEXT, image INT, kind TEXT, stamp TEXT, checksums TEXT,
         run TEXT
@@ -47,9 +47,6 @@ def prepare(database: Database) -> None:
                 database.ask(statement)
             if version == 1:
                 _from_version_1(database)
-    if version == 1:
-        database.ask("PRAGMA wal_checkpoint(TRUNCATE)")  # on the disk, before the old copy goes
-        (database.folder / "results.bin").unlink()
 
 
 def _strip_copies(database: Database) -> None:
@@ -98,9 +95,9 @@ def _from_version_1(database: Database) -> None:
                 stamp = "unread"  # it may have more pages
             image = (ids[name], os.fsencode(name), stamp, content, content, splits.get(name))
             ask("INSERT INTO images VALUES (?, ?, 0, ?, ?, NULL, ?, ?, 0, ?)", *image, objects + 1)
+            ask("INSERT INTO answers VALUES (?, ?, ?, ?)", ids[name], start, length, crc)
             answers.seek(start)
-            if zlib.crc32(answer := answers.read(length)) == crc:  # or it is asked for again
-                ask("INSERT INTO answers VALUES (?, ?)", ids[name], answer)
+            if zlib.crc32(answer := answers.read(length)) == crc:
                 objects += answer.count(b"\n")  # a line for each mask
     database.set_fact("objects", objects)
     for key, owner, name, *columns in files:

@@ -1,12 +1,18 @@
-"""What a run keeps: its settings, every image that it has met, and their answers."""
+"""What a run keeps: its settings, every image that it has met, and their answers.
+
+Answers are appended to `results.bin`, and indexed in SQLite with a checksum: one that a kill left
+incomplete is asked for again. As blobs in SQLite, large masks cost a third of the throughput.
+"""
 
 import json
 import os
+import threading
+import zlib
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 
@@ -99,6 +105,8 @@ class Store:
 
     database: Database
     written: Written
+    _results: BinaryIO
+    _seeking: threading.Lock = field(default_factory=threading.Lock)
 
     def adopt(self, folder: Path, settings: dict[str, Any]) -> None:
         """Go on with these, unless there are results from others."""
@@ -122,7 +130,7 @@ class Store:
         with self.database.transaction():
             for table in ("answers", "images", "facts", "sqlite_sequence"):
                 self.database.ask(f"DELETE FROM {table}")
-        self.database.ask("VACUUM")
+        self._results.truncate(0)
 
     def entries(self) -> list[Entry]:
         rows = self.database.ask("SELECT * FROM images ORDER BY id")
@@ -133,7 +141,7 @@ class Store:
         return Entry(number, *source)
 
     def save(self, entry: Entry) -> None:
-        number, name, *rest = (getattr(entry, field.name) for field in fields(entry))
+        number, name, *rest = (getattr(entry, item.name) for item in fields(entry))
         query = "REPLACE INTO images VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?)"
         self.database.ask(query, number, os.fsencode(name), *rest)
 
@@ -143,14 +151,26 @@ class Store:
         self.database.ask("DELETE FROM images WHERE id = ?", entry.id)
 
     def answer(self, entry: Entry) -> bytes | None:
-        rows = self.database.ask("SELECT answer FROM answers WHERE image = ?", entry.id)
-        return rows[0][0] if rows else None
+        query = "SELECT start, length, checksum FROM answers WHERE image = ?"
+        for start, length, checksum in self.database.ask(query, entry.id):
+            with self._seeking:
+                self._results.seek(start)
+                data = self._results.read(length)
+            if zlib.crc32(data) == checksum:
+                return data
+        return None
 
     def put(self, entry: Entry, answer: bytes) -> None:
+        with self._seeking:
+            start = self._results.seek(0, os.SEEK_END)
+            self._results.write(answer)
+            self._results.flush()
+        row = (entry.id, start, len(answer), checksum := zlib.crc32(answer))
+        same = "SELECT 1 FROM answers WHERE image = ? AND checksum = ?"
         with self.database.transaction():
-            if self.answer(entry) != answer:
+            if not self.database.ask(same, entry.id, checksum):
                 entry.first_object = None
-            self.database.ask("REPLACE INTO answers VALUES (?, ?)", entry.id, answer)
+            self.database.ask("REPLACE INTO answers VALUES (?, ?, ?, ?)", *row)
             self.save(entry)
 
     def number_objects(self, entry: Entry, count: int) -> int:
@@ -172,7 +192,8 @@ def open_store(output: Path) -> Iterator[Store]:
         written = Written(database)
         with written.sweeping():
             schema.prepare(database)
-            yield Store(database, written)
+            with (database.folder / "results.bin").open("a+b") as results:
+                yield Store(database, written, results)
 
 
 def _differences(before: dict[str, Any], now: dict[str, Any]) -> list[str]:
