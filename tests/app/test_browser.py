@@ -356,3 +356,32 @@ def test_bad_files_and_a_server_that_comes_and_goes(visit, server):
         with forwarding(port, server.grpc):
             expect(visitor.counts).to_have_text(["ring 3"])
             expect(status).to_contain_text("demo")
+
+
+def test_the_semantic_view_paints_the_objects_that_are_counted(visit):
+    visitor = visit()
+    page, scene = visitor.page, np.asarray(Image.open(SCENE).convert("RGB"))
+
+    def assert_agree(count):
+        expect(visitor.rows).to_have_count(count)
+        found, wanted = detections(visitor.coco()), np.zeros((480, 640), bool)
+        for row in range(count):
+            wanted |= found.mask(row)
+        painted = page.locator("#frame .region").evaluate_all(
+            """(paths, points) => points.map(
+                ([y, x]) => paths.some(path => path.isPointInFill({x: x + 0.5, y: y + 0.5})))""",
+            [(y, x) for y in range(0, 480, 8) for x in range(0, 640, 8)],
+        )
+        assert painted == wanted[::8, ::8].ravel().tolist()
+        saved = np.asarray(Image.open(io.BytesIO(visitor.download("Picture")[1])))
+        np.testing.assert_array_equal((saved != scene).any(2), wanted)
+
+    visitor.upload("scene1.png", SCENE.read_bytes())
+    page.get_by_label("Semantic").check()
+    visitor.drag(*corners(YELLOW_CIRCLE))  # one of two
+    assert_agree(1)
+    visitor.press("Clear")
+    visitor.ask("circle, ring")
+    assert_agree(6)
+    page.get_by_label("range slider for Confidence").press("End")
+    assert_agree(0)

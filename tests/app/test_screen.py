@@ -88,7 +88,7 @@ def test_the_calls_give_what_is_on_screen(backend, tmp_path, monkeypatch, name, 
     screen = render(backend, controls)
     shown = picture.shown.found.to_dict()
     assert shown["detections"]
-    assert [entry["label"] for entry in shown["semantic"]] == (phrases or ["object"])
+    assert len(screen.content["regions"]) == len(phrases or ["object"])
 
     exec(screen.python, names := {})
     assert names["found"].to_dict() == shown
@@ -121,7 +121,7 @@ def test_curls_address(url, wanted):
 
 
 def test_unprintable_text_is_escaped_in_python():
-    call = snippets.Snippet("a.png", (Prompt("a\u202eb\x1b"),), 0.5, False, False)
+    call = snippets.Snippet("a.png", (Prompt("a\u202eb\x1b"),), 0.5, False)
     assert r"['a\u202eb\x1b']" in snippets.python(call, "localhost:8001")
 
 

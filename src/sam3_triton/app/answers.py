@@ -7,6 +7,7 @@ import numpy as np
 
 from sam3_triton import selection
 from sam3_triton.detections import Detections
+from sam3_triton.masks.spans import Spans
 from sam3_triton.prompts import Prompt
 from sam3_triton.request import Segmenter
 
@@ -19,6 +20,18 @@ View = Literal["masks", "boxes", "semantic"]
 class Shown:
     found: Detections
     view: View
+
+    def regions(self) -> list[str]:
+        """Each prompt's objects as one mask, for the semantic view.
+
+        Not the model's semantic masks, which heed neither the confidence nor `group_similar`.
+        """
+        height, width = self.found.height, self.found.width
+        nothing = Spans(*np.zeros((3, 0), np.int64))
+        masks = [[nothing] for _ in self.found.prompt_labels]
+        for prompt, counts in zip(self.found.prompt_indexes, self.found.rles or (), strict=True):
+            masks[prompt].append(Spans.from_rle(counts, height))
+        return [Spans.union(own).to_rle(height, width) for own in masks]
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,7 +48,7 @@ class Candidates:
         groups = selection.separate(prompts, group_similar)
         parts = [part for group in groups for part in group]
         # Always with group_similar: which object a box means depends on the threshold.
-        found = segmenter.segment(image, parts, conf=LOWEST_CONF, group_similar=True, semantic=True)
+        found = segmenter.segment(image, parts, conf=LOWEST_CONF, group_similar=True)
         return cls(prompts, groups, found)
 
     def fits(self, prompts: tuple[Prompt, ...], group_similar: bool) -> bool:

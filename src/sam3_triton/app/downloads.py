@@ -5,7 +5,7 @@ import re
 import time
 import zipfile
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import PurePosixPath
 from typing import IO
 
@@ -37,12 +37,13 @@ def safe_stem(text: str) -> str:
 
 
 def _write_picture(file: IO[bytes], picture: Picture, shown: Shown, limits: Limits) -> None:
+    semantic = shown.view == "semantic"
     drawn = draw.draw(
         images.load(picture.data, limits),
-        shown.found,
+        replace(shown.found, semantic_rles=shown.regions()) if semantic else shown.found,
         masks=shown.view == "masks",
-        boxes=shown.view != "semantic",
-        semantic=shown.view == "semantic",
+        boxes=not semantic,
+        semantic=semantic,
     )
     drawn.save(file, "PNG", compress_level=1)
 

@@ -83,8 +83,7 @@ def _render(backend: Service, controls: Controls) -> Screen:
         answer = Candidates.ask(backend.client, picture.data, prompts, controls.group_similar)
         picture.answer = answer
     picture.shown = Shown(answer.at(conf, controls.group_similar), controls.view)
-    semantic = controls.view == "semantic"
-    call = snippets.Snippet(picture.name, prompts, conf, controls.group_similar, semantic)
+    call = snippets.Snippet(picture.name, prompts, conf, controls.group_similar)
     return Screen(
         _content(picture, answer, picture.shown, conf),
         snippets.python(call, backend.url),
@@ -121,12 +120,12 @@ def _content(picture: Picture, answer: Candidates, shown: Shown, conf: float) ->
             strict=True,
         )
     ]
-    regions = found.semantic_rles if shown.view == "semantic" else None
+    regions = shown.regions() if shown.view == "semantic" else []
     return {
         "view": shown.view,
         "prompts": [_legend(found, index) for index in range(len(found.prompt_labels))],
         "objects": objects,
-        "regions": [outline(counts) for counts in regions or ()],
+        "regions": [svg_path(counts, found.height, found.width) for counts in regions],
         "timings": [(_STAGE_NAMES.get(name, name), ms) for name, ms in found.timings.items()],
         "downloads": {
             kind: download.file_name(picture)

@@ -14,13 +14,12 @@ class Snippet:
     prompts: tuple[Prompt, ...]  # all with the same boxes
     conf: float
     group_similar: bool
-    semantic: bool
 
     @property
     def flags(self) -> list[str]:
         """The options that are on and change the answer."""
         grouped = self.group_similar and not self.prompts[0].text
-        return ["group_similar"] * grouped + ["semantic"] * self.semantic
+        return ["group_similar"] * grouped
 
 
 def python(call: Snippet, url: str) -> str:
