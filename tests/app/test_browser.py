@@ -385,3 +385,17 @@ def test_the_semantic_view_paints_the_objects_that_are_counted(visit):
     assert_agree(6)
     page.get_by_label("range slider for Confidence").press("End")
     assert_agree(0)
+
+
+def test_undo_takes_the_box_and_leaves_the_phrase(visit):
+    visitor = visit()
+    page, field = visitor.page, visitor.page.get_by_label("What to find")
+    visitor.upload("scene1.png", SCENE.read_bytes())
+    field.press_sequentially("ring")
+    visitor.drag(*corners(RED_CIRCLE))
+    expect(visitor.boxes).to_have_count(1)
+    for _ in range(2):  # the second has no box to take
+        page.keyboard.press("Control+z")
+        assert (visitor.boxes.count(), field.input_value()) == (0, "ring")
+    field.press("Control+z")
+    assert field.input_value() != "ring"

@@ -3,6 +3,7 @@
 import { html, publish } from "./shared.js";
 
 const LEAST_DRAG = 5; // screen pixels; anything shorter is a tap
+const KEY_Z = 90;
 
 export function mountBoxes(parts, changed) {
   let size = { width: 1, height: 1 };
@@ -78,6 +79,7 @@ export function mountBoxes(parts, changed) {
     const opposite = event.shiftKey || event.button === 2;
     drag = { down: event, from: pixelAt(event), positive: positive && !opposite };
     parts.frame.setPointerCapture(event.pointerId);
+    document.activeElement.blur(); // a finger or a pen would leave the keys with the phrase
   };
   parts.frame.onpointermove = (event) => {
     if (drag?.down.pointerId !== event.pointerId) return;
@@ -107,7 +109,10 @@ export function mountBoxes(parts, changed) {
   document.addEventListener("keydown", (event) => {
     if (event.key === "Escape" && drag) abandon();
     const typing = event.target.matches("textarea, input[type=text], input[type=number]");
-    if ((event.ctrlKey || event.metaKey) && event.key === "z" && !typing) undo();
+    // By the key's code: `key` differs under Caps Lock, and in scripts other than Latin.
+    if (!(event.ctrlKey || event.metaKey) || event.keyCode !== KEY_Z || typing) return;
+    event.preventDefault(); // or the browser undoes the last typing too, wherever the focus is
+    if (!event.shiftKey) undo();
   });
 
   function reset(picture, boxes) {
