@@ -399,3 +399,20 @@ def test_undo_takes_the_box_and_leaves_the_phrase(visit):
         assert (visitor.boxes.count(), field.input_value()) == (0, "ring")
     field.press("Control+z")
     assert field.input_value() != "ring"
+
+
+def test_work_done_offline_is_kept_and_answered(visit):
+    visitor = visit()
+    page = visitor.page
+    visitor.upload("scene1.png", SCENE.read_bytes())
+    visitor.ask("circle")
+    expect(visitor.counts).to_have_text(["circle 3"])
+    visitor.context.set_offline(True)
+    with page.expect_event("requestfailed", lambda request: request.method == "POST"):
+        visitor.drag(*corners(RED_CIRCLE), button="right")
+    page.get_by_label("number input for Confidence").fill("0.4")
+    visitor.context.set_offline(False)
+    expect(page.locator("#python")).to_contain_text("conf=0.4)")
+    expect(visitor.counts).to_have_text(["circle 2"])
+    expect(visitor.boxes).to_have_count(1)
+    assert page.get_by_text("Connection Lost").count() == 0

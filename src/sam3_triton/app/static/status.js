@@ -3,7 +3,25 @@ import { call, current, html, publish } from "./shared.js";
 
 const POLL_MS = 2000;
 
+/** Gradio reloads the page, and so loses the work, after one failed call. Let none fail. */
+function retryGradiosCalls() {
+  const once = window.fetch;
+  window.fetch = async (url, options) => {
+    if (!String(url).includes("/gradio_api/run/")) return once(url, options);
+    for (;;) {
+      try {
+        const reply = await once(url, options);
+        await reply.clone().blob(); // the line can also drop half-way
+        return reply;
+      } catch {
+        await new Promise((resume) => setTimeout(resume, POLL_MS));
+      }
+    }
+  };
+}
+
 export function mount(element) {
+  retryGradiosCalls();
   const pill = html("p", { id: "server", role: "status" }, "Looking for the server…");
   const notice = html("p", { id: "notice" });
   const title = html("h1", {}, "SAM 3", html("small", {}, "Name it or box it. Get every outline."));
