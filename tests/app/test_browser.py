@@ -416,3 +416,24 @@ def test_work_done_offline_is_kept_and_answered(visit):
     expect(visitor.counts).to_have_text(["circle 2"])
     expect(visitor.boxes).to_have_count(1)
     assert page.get_by_text("Connection Lost").count() == 0
+
+
+def test_a_phone_scrolls_over_the_picture_and_shows_what_matters(visit):
+    visitor = visit(**PHONE | {"viewport": {"width": 390, "height": 560}})
+    page = visitor.page
+    visitor.upload("scene1.png", SCENE.read_bytes())
+    visitor.ask("circle, ring")
+    expect(visitor.rows).to_have_count(6)
+    visitor.choose_file("cut.png", SCENE.read_bytes()[:2000])
+    expect(visitor.messages.locator(".error")).to_be_in_viewport(ratio=0.99)
+
+    page.locator("#curl").scroll_into_view_if_needed()
+    visitor.rows.last.tap()
+    expect(page.locator("#frame path.chosen")).to_be_in_viewport(ratio=0.99)
+
+    visitor.swipe((300, 100), (330, 400), hold=1)
+    expect(visitor.boxes).to_have_count(1)
+    before = page.evaluate("scrollY")
+    visitor.swipe((130, 400), (100, 100))
+    page.wait_for_function("before => scrollY > before", arg=before)
+    assert visitor.boxes.count() == 1

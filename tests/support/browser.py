@@ -114,12 +114,15 @@ class Visitor:
         mouse.move(*self.on_screen(*end, size), steps=3)
         mouse.up(button=button)
 
-    def swipe(self, start, end, size=(640, 480)):
+    def swipe(self, start, end, size=(640, 480), hold=0):
+        """The finger rests for `hold` seconds first, by the events' own clock."""
         middle = [(a + b) / 2 for a, b in zip(start, end, strict=True)]
         points = [self.on_screen(*point, size) for point in (start, middle, end)]
         devtools = self.context.new_cdp_session(self.page)
-        for kind, (x, y) in zip(("touchStart", "touchMove", "touchMove"), points, strict=True):
-            touch = {"type": kind, "touchPoints": [{"x": x, "y": y}]}
+        now = time.time()
+        steps = [("touchStart", now - hold), ("touchMove", now), ("touchMove", now)]
+        for (kind, when), (x, y) in zip(steps, points, strict=True):
+            touch = {"type": kind, "touchPoints": [{"x": x, "y": y}], "timestamp": when}
             devtools.send("Input.dispatchTouchEvent", touch)
         devtools.send("Input.dispatchTouchEvent", {"type": "touchEnd", "touchPoints": []})
 

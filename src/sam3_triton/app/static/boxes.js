@@ -3,6 +3,7 @@
 import { html, publish } from "./shared.js";
 
 const LEAST_DRAG = 5; // screen pixels; anything shorter is a tap
+const HOLD_MS = 300; // a finger that rests this long draws, whichever way it then goes
 const KEY_Z = 90;
 
 export function mountBoxes(parts, changed) {
@@ -68,6 +69,14 @@ export function mountBoxes(parts, changed) {
     drag.box = drag.moved && w && h ? { ...box, positive: drag.positive } : null;
   }
 
+  /** Whether a finger is setting off to scroll: at once, and steeply up or down. */
+  function scrolls({ pointerType, timeStamp, clientX, clientY }) {
+    const { down, moved } = drag;
+    const [across, along] = [Math.abs(clientX - down.clientX), Math.abs(clientY - down.clientY)];
+    const steep = along >= LEAST_DRAG && along > 2 * across;
+    return pointerType === "touch" && !moved && steep && timeStamp - down.timeStamp < HOLD_MS;
+  }
+
   function abandon() {
     drag = null;
     render();
@@ -83,9 +92,12 @@ export function mountBoxes(parts, changed) {
   };
   parts.frame.onpointermove = (event) => {
     if (drag?.down.pointerId !== event.pointerId) return;
+    if (scrolls(event)) return abandon();
     follow(event);
     render();
   };
+  const holdPageStill = (event) => drag?.moved && event.preventDefault();
+  parts.frame.addEventListener("touchmove", holdPageStill, { passive: false });
   parts.frame.onpointerup = (event) => {
     if (drag?.down.pointerId !== event.pointerId) return;
     follow(event);

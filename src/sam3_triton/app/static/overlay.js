@@ -50,6 +50,7 @@ export function mountOverlay(parts) {
   subscribe("screen", (screen) => screen.picture === current("picture")?.token && draw(screen));
   subscribe("chosen", mark);
   subscribe("pointed", mark);
+  subscribe("reveal", () => parts.frame.scrollIntoView({ block: "nearest" }));
   subscribe("tap", (target) => choose(target.dataset.object ?? null));
   parts.shapes.onpointerover = (event) => publish("pointed", event.target.dataset.object);
   parts.shapes.onpointerleave = () => publish("pointed", null);

@@ -44,11 +44,15 @@ export function mount(element, props, watch) {
       object.score.toFixed(3),
       object.box.map(Math.round).join(", "),
     ];
+    const pick = () => {
+      choose(object.id);
+      if (current("chosen")) publish("reveal");
+    };
     const attributes = {
       "data-object": object.id,
       tabindex: 0,
-      onclick: () => choose(object.id),
-      onkeydown: (event) => event.key === "Enter" && choose(object.id),
+      onclick: pick,
+      onkeydown: (event) => event.key === "Enter" && pick(),
       onpointerenter: () => publish("pointed", object.id),
       onpointerleave: () => publish("pointed", null),
     };

@@ -72,7 +72,12 @@ export function mount(element, props) {
   function say(messages) {
     parts.root.setAttribute("aria-busy", false);
     const lines = messages.map(({ kind, text }) => html("p", { class: kind }, text));
+    const before = parts.messages.textContent;
     parts.messages.replaceChildren(...lines);
+    const urgent = waiting || messages.some(({ kind }) => kind === "error");
+    if (urgent && parts.messages.textContent !== before) {
+      parts.messages.scrollIntoView({ block: "nearest" });
+    }
   }
 
   subscribe("problem", (text) => say([{ kind: "error", text }]));
