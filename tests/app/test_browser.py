@@ -437,3 +437,23 @@ def test_a_phone_scrolls_over_the_picture_and_shows_what_matters(visit):
     visitor.swipe((130, 400), (100, 100))
     page.wait_for_function("before => scrollY > before", arg=before)
     assert visitor.boxes.count() == 1
+
+
+def test_a_new_picture_starts_afresh(visit):
+    visitor = visit()
+    page, conf = visitor.page, visitor.page.get_by_label("number input for Confidence")
+    visitor.press("Name several things")
+    for start in (
+        lambda: visitor.press("Name several things"),
+        lambda: visitor.upload("scene1.png", SCENE.read_bytes()),
+    ):
+        visitor.rows.first.click()
+        visitor.press("Not this")
+        conf.fill("1")
+        expect(visitor.rows).to_have_count(0)
+        start()
+        expect(conf).to_have_value("0.5")
+        expect(page.locator("#python")).to_contain_text("conf=0.5)")
+        expect(visitor.rows.first).to_be_visible()
+        expect(page.locator("#frame .chosen, #objects [aria-selected=true]")).to_have_count(0)
+        expect(page.get_by_role("button", pressed=True)).to_contain_text("Like this")

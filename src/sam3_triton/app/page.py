@@ -56,7 +56,7 @@ def build(backend: Service) -> gr.Blocks:
                 template = (STATIC / "stage.html").read_text(encoding="utf-8")
                 stage = _scripted("stage.js", "element, props", template)
             with gr.Column(scale=2, min_width=320):
-                conf = gr.Slider(LOWEST_CONF, 1, 0.5, step=0.01, label="Confidence")
+                conf = gr.Slider(LOWEST_CONF, 1, 0.5, step=0.01, label="Confidence", elem_id="conf")
                 views = [("Masks", "masks"), ("Boxes", "boxes"), ("Semantic", "semantic")]
                 view = gr.Radio(views, value="masks", label="View", show_label=False)
                 group = gr.Checkbox(

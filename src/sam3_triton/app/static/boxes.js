@@ -109,13 +109,13 @@ export function mountBoxes(parts, changed) {
   parts.frame.onpointercancel = abandon;
   parts.frame.oncontextmenu = (event) => event.preventDefault();
 
-  for (const button of [parts.positive, parts.negative]) {
-    button.onclick = () => {
-      positive = button === parts.positive;
-      parts.positive.setAttribute("aria-pressed", positive);
-      parts.negative.setAttribute("aria-pressed", !positive);
-    };
+  function setPositive(value) {
+    positive = value;
+    parts.positive.setAttribute("aria-pressed", positive);
+    parts.negative.setAttribute("aria-pressed", !positive);
   }
+  parts.positive.onclick = () => setPositive(true);
+  parts.negative.onclick = () => setPositive(false);
   parts.undo.onclick = undo;
   parts.clear.onclick = () => commit([]);
   document.addEventListener("keydown", (event) => {
@@ -130,6 +130,7 @@ export function mountBoxes(parts, changed) {
   function reset(picture, boxes) {
     size = picture;
     history = [boxes];
+    setPositive(true);
     abandon();
   }
   return { list, reset };

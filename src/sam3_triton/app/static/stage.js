@@ -62,7 +62,12 @@ export function mount(element, props) {
     parts.image.src = URL.createObjectURL(picture.preview);
     parts.frame.style.setProperty("--ratio", picture.width / picture.height);
     parts.file.textContent = `${picture.name} · ${picture.width} × ${picture.height}`;
-    if (!keepBoxes) boxes.reset(picture, example?.boxes ?? []);
+    if (!keepBoxes) {
+      boxes.reset(picture, example?.boxes ?? []);
+      publish("chosen", null);
+      publish("pointed", null);
+      document.querySelector("#conf button").click(); // the slider's own reset
+    }
     publish("picture", picture);
     stopCamera();
     if (example) useExample(example);
