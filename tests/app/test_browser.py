@@ -457,3 +457,18 @@ def test_a_new_picture_starts_afresh(visit):
         expect(visitor.rows.first).to_be_visible()
         expect(page.locator("#frame .chosen, #objects [aria-selected=true]")).to_have_count(0)
         expect(page.get_by_role("button", pressed=True)).to_contain_text("Like this")
+
+
+def test_a_refusal_outlasts_the_run_in_progress(visit):
+    visitor, held = visit(), []
+    visitor.upload("scene1.png", SCENE.read_bytes())
+    expect(visitor.messages).to_contain_text("Type what to find")
+    visitor.page.route("**/run/**", lambda route: held.append(route), times=1)
+    visitor.ask("circle")
+    visitor.choose_file("cut.png", SCENE.read_bytes()[:2000])
+    expect(visitor.messages).to_contain_text("cut.png")
+    held[0].continue_()
+    expect(visitor.counts).to_have_text(["circle 3"])
+    assert "cut.png" in visitor.messages.inner_text()
+    visitor.ask("ring")
+    expect(visitor.messages).to_be_empty()

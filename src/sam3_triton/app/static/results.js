@@ -27,6 +27,7 @@ export function mount(element, props, watch) {
   async function download(kind, button) {
     const { picture, downloads } = current("screen");
     button.setAttribute("aria-busy", true);
+    if (current("problem")) publish("problem", null);
     try {
       save(await (await call(`pictures/${picture}/downloads/${kind}`)).blob(), downloads[kind]);
     } catch (error) {

@@ -11,11 +11,19 @@ export function mount(element, props) {
   let opening = false;
   let revision = 0;
   let waiting = false;
+  let answered = []; // the last run's messages
 
   const busy = () => parts.root.setAttribute("aria-busy", true);
-  document.addEventListener("click", (event) => event.target.closest("#ask button") && busy());
+  // A problem stays until the visitor's next step, whatever answers arrive meanwhile.
+  const moveOn = () => current("problem") && publish("problem", null);
+  function begin() {
+    moveOn();
+    busy();
+  }
+  document.addEventListener("input", moveOn);
+  document.addEventListener("click", (event) => event.target.closest("#ask button") && begin());
   document.addEventListener("keydown", ({ key, target, isComposing }) => {
-    if (key === "Enter" && !isComposing && target.matches("#phrases input")) busy();
+    if (key === "Enter" && !isComposing && target.matches("#phrases input")) begin();
   });
 
   function ask() {
@@ -24,7 +32,10 @@ export function mount(element, props) {
     busy();
     props.value = { picture: picture.token, boxes: boxes.list(), revision: ++revision };
   }
-  const boxes = mountBoxes(parts, ask);
+  const boxes = mountBoxes(parts, () => {
+    moveOn();
+    ask();
+  });
 
   const release = (old) =>
     old && call(`pictures/${old.token}`, { method: "DELETE", keepalive: true }).catch(() => {});
@@ -46,6 +57,7 @@ export function mount(element, props) {
   async function open(file, { example, keepBoxes } = {}) {
     const turn = ++opened;
     opening = true;
+    if (!keepBoxes) moveOn(); // sending a dropped picture again is no step of theirs
     busy();
     try {
       const next = await upload(await file);
@@ -68,14 +80,17 @@ export function mount(element, props) {
       publish("pointed", null);
       document.querySelector("#conf button").click(); // the slider's own reset
     }
+    answered = [];
     publish("picture", picture);
     stopCamera();
     if (example) useExample(example);
     ask();
   }
 
-  function say(messages) {
+  function say() {
     parts.root.setAttribute("aria-busy", false);
+    const problem = current("problem");
+    const messages = problem ? [{ kind: "error", text: problem }, ...answered] : answered;
     const lines = messages.map(({ kind, text }) => html("p", { class: kind }, text));
     const before = parts.messages.textContent;
     parts.messages.replaceChildren(...lines);
@@ -85,13 +100,14 @@ export function mount(element, props) {
     }
   }
 
-  subscribe("problem", (text) => say([{ kind: "error", text }]));
+  subscribe("problem", say);
   subscribe("screen", (screen) => {
     if (screen.picture !== (picture?.token ?? "")) return;
     // The app dropped the picture to make room. The browser still has the file.
     if (screen.forgotten) return opening || open(picture.file, { keepBoxes: true });
     waiting = screen.waiting;
-    say(screen.messages);
+    answered = screen.messages;
+    say();
   });
 
   let examplesShown = "";
