@@ -472,3 +472,12 @@ def test_a_refusal_outlasts_the_run_in_progress(visit):
     assert "cut.png" in visitor.messages.inner_text()
     visitor.ask("ring")
     expect(visitor.messages).to_be_empty()
+
+
+def test_a_negative_box_that_leaves_nothing_is_named(visit):
+    visitor = visit()
+    visitor.upload("scene1.png", SCENE.read_bytes())
+    visitor.drag(*corners(YELLOW_CIRCLE), button="right")
+    visitor.ask("yellow circle")
+    expect(visitor.counts).to_have_text(["yellow circle 0"])
+    expect(visitor.messages).to_contain_text("A negative box rules out all that look like it")

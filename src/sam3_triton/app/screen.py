@@ -151,6 +151,8 @@ def _messages(answer: Candidates, found: Detections, conf: float) -> list[dict[s
     hints = [_nothing_found(answer.prompts[i], float(found.best_scores[i]), conf) for i in missing]
     if len(hints) > _MOST_NOTES:
         hints[_MOST_NOTES - 1 :] = [f"Nothing found for {len(hints) - _MOST_NOTES + 1} more."]
+    if any(not box.positive for index in missing for box in answer.prompts[index].boxes):
+        hints.insert(0, "A negative box rules out all that look like it, which may be everything.")
     return [
         *({"kind": "warning", "text": text} for text in found.warnings),
         *({"kind": "hint", "text": text} for text in hints),
@@ -162,6 +164,8 @@ def _nothing_found(prompt: Prompt, best: float, conf: float) -> str:
         return "Nothing found under the box. Draw it round one object, or turn on “Group similar”."
     if best > LOWEST_CONF:
         advice = "lower the confidence to see it"
+    elif not all(box.positive for box in prompt.boxes):
+        advice = "try without the negative boxes"
     else:
         advice = f"try {'other words' if prompt.text else 'another box'}"
     name = f"“{prompt.text}”" if prompt.text else "the boxes"
