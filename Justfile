@@ -49,7 +49,12 @@ app *args:
 segment *args:
     @{{ run }}sam3 segment "$@"
 
-# Export the four stages to ONNX
+# Outline the objects that clicks or boxes point at
+[no-cd]
+select *args:
+    @{{ run }}sam3 select "$@"
+
+# Export the stages to ONNX
 [no-cd]
 export *args:
     @{{ run }}sam3 export "$@"

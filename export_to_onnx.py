@@ -1,4 +1,4 @@
-"""Export SAM 3's four stages to ONNX. This is `sam3 export`, with the same options.
+"""Export SAM 3's stages to ONNX. This is `sam3 export`, with the same options.
 
 python export_to_onnx.py --checkpoint demo --output-dir exported
 """

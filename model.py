@@ -1,4 +1,4 @@
-"""The four stage modules by name. As a script, runs them one by one in PyTorch.
+"""The stage modules by name. As a script, runs the detector's one by one in PyTorch.
 
 python model.py src/sam3_triton/demo/sample.png --prompt circle --checkpoint demo
 """
@@ -13,7 +13,7 @@ import utils
 from call_triton_models import segment
 from sam3_triton import Sam3Error
 from sam3_triton.cli.terminal import escape_lines
-from sam3_triton.contract import stage_specs
+from sam3_triton.contract import DETECTOR, stage_specs
 from sam3_triton.deployment import DEFAULT_CHECKPOINT
 from sam3_triton.network.checkpoint import Checkpoint
 from sam3_triton.network.decoder import Decoder
@@ -41,7 +41,7 @@ class Stages:
     def __init__(self, checkpoint: Checkpoint) -> None:
         self.spec = checkpoint.spec
         self.device = "cuda" if torch.cuda.is_available() else "cpu"
-        self.modules = load_stages(checkpoint, device=self.device)
+        self.modules = load_stages(checkpoint, DETECTOR, self.device)
 
     @torch.no_grad()
     def run(self, stage: str, inputs: dict[str, Tensor]) -> dict[str, Tensor]:
@@ -51,7 +51,7 @@ class Stages:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description="Run the four stages in PyTorch; print JSON.")
+    parser = argparse.ArgumentParser(description="Run the detector in PyTorch; print JSON.")
     parser.add_argument("image")
     parser.add_argument("--prompt", action="append", default=[], help="phrases, with commas")
     parser.add_argument("--boxes", action="append", default=[], help="pos:x,y,w,h neg:x,y,w,h")

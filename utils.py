@@ -1,4 +1,4 @@
-"""Pre-processing, post-processing and drawing, for scripts that call the four stages themselves.
+"""Pre-processing, post-processing and drawing, for scripts that call the stages themselves.
 
 Each is a thin wrapper of what the server runs, so the answers are the same.
 """

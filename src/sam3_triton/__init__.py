@@ -12,9 +12,11 @@ from sam3_triton.errors import (
     Sam3Error,
     ServerError,
     ServerUnavailable,
+    UnknownImage,
     Unsupported,
 )
 from sam3_triton.exemplars import Exemplar
+from sam3_triton.hints import Point
 from sam3_triton.prompts import Box, Prompt
 
 __all__ = [
@@ -29,9 +31,11 @@ __all__ = [
     "InvalidInput",
     "InvalidPrompt",
     "Overloaded",
+    "Point",
     "Prompt",
     "Sam3Error",
     "ServerError",
     "ServerUnavailable",
+    "UnknownImage",
     "Unsupported",
 ]

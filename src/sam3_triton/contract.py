@@ -14,13 +14,19 @@ TEXT = "text-encoder"
 GEOMETRY = "geometry-encoder"
 DECODER = "decoder"
 DETECTOR = (VISION, TEXT, GEOMETRY, DECODER)
-DETECT = "detect"
+CLICK_NECK = "click-neck"
+CLICK_DECODER = "click-decoder"
+DETECT, SELECT = "detect", "select"
+BACKBONE_FEATURES = "backbone_features"
 PIPELINE = "pipeline"
 
 MAX_IMAGES = 4  # in one vision call, by default
 MAX_PROMPTS = 8  # in one call of the other stages; longer lists are chunked
 MAX_BOXES = 32  # in one prompt
-PADDING_LABEL = -10  # marks a row of `input_boxes` that holds no box
+MAX_OBJECTS = 8  # in one call of the click decoder
+MAX_CLICKS = 64  # for one object
+CLICK_MASKS = 4  # of one object: one for hints that leave no doubt, and three guesses
+PADDING_LABEL = -10  # marks a row of `input_boxes` or `points` that holds nothing
 LARGE = "large"  # a type: float16 in an FP16 model, else float32, since NumPy has no bfloat16
 
 
@@ -35,6 +41,7 @@ class ModelSpec:
     text_length: int = 32
     name: str = "facebook/sam3"
     fingerprint: str = ""  # equal for equal weights
+    backbone_width: int = 0  # 0 where the vision stage's file has no `backbone_features`
 
 
 class Range(NamedTuple):
@@ -59,6 +66,8 @@ class TensorSpec:
     # It holds indexes, and this output has an entry for each. Left out, it means all of them.
     picks: str = field(default="", compare=False, repr=False)
     ours_only: bool = field(default=False, compare=False, repr=False)  # others' files lack it
+    # An output that only some tasks read. Its module gives it, last, if called with `all_outputs`.
+    on_request: bool = field(default=False, compare=False, repr=False)
 
 
 @dataclass(frozen=True)
@@ -76,6 +85,11 @@ class StageSpec:
 
     @property
     def output_names(self) -> list[str]:
+        """Those that a call gives if it names none."""
+        return [tensor.name for tensor in self.outputs if not tensor.on_request]
+
+    @property
+    def all_output_names(self) -> list[str]:
         return [tensor.name for tensor in self.outputs]
 
     @property
@@ -89,7 +103,7 @@ class TaskSpec:
     stages: tuple[str, ...]
     request: str  # its subclass of `request.Request`
     handler: str  # its subclass of `pipeline.job.Handler`
-    weights: str = ""  # a checkpoint can do it if it has tensors with this prefix
+    weights: tuple[str, ...] = ()  # a checkpoint can do it if it has tensors with each prefix
 
 
 def fixed_sizes(spec: ModelSpec) -> dict[str, int]:
@@ -98,7 +112,11 @@ def fixed_sizes(spec: ModelSpec) -> dict[str, int]:
         "grid": spec.grid,
         "grid*2": spec.grid * 2,
         "grid*4": spec.grid * 4,
+        "grid*grid": spec.grid**2,
+        "backbone": spec.backbone_width,
         "width": spec.width,
+        "width/4": spec.width // 4,
+        "width/8": spec.width // 8,
         "queries": spec.queries,
         "text": spec.text_length,
     }
@@ -113,6 +131,8 @@ def axis_ranges(spec: ModelSpec, max_images: int = MAX_IMAGES) -> dict[str, Rang
         "geometry_tokens": Range(2, 2, MAX_BOXES + 1, one_more_than="boxes"),
         "prompt_tokens": Range(text, text + 2, text + MAX_BOXES + 1, example=41),
         "masks": Range(1, min(32, spec.queries), spec.queries, example=7),
+        "objects": Range(1, 1, MAX_OBJECTS, example=6),
+        "points": Range(1, 2, MAX_CLICKS + 2, example=11),  # a box is two
     }
 
 
@@ -127,11 +147,22 @@ def pyramid(rows: int | str) -> tuple[TensorSpec, ...]:
     return tuple(TensorSpec(name, LARGE, (rows, "width", x, x)) for name, x in sides.items())
 
 
+_BACKBONE = TensorSpec(BACKBONE_FEATURES, LARGE, (1, "grid*grid", "backbone"))
+_CLICK_FEATURES = (
+    TensorSpec("click_feat_0", LARGE, (1, "width/8", "grid*4", "grid*4")),
+    TensorSpec("click_feat_1", LARGE, (1, "width/4", "grid*2", "grid*2")),
+    TensorSpec("click_feat_2", LARGE, (1, "width", "grid", "grid")),
+)
 _ROWS = (
     StageSpec(
         VISION,
         (TensorSpec("images", "float32", ("images", 3, "size", "size")),),
-        pyramid("images"),
+        (
+            *pyramid("images"),
+            replace(
+                _BACKBONE, dims=("images", *_BACKBONE.dims[1:]), ours_only=True, on_request=True
+            ),
+        ),
         batched=True,
         module="sam3_triton.network.vision:VisionEncoder",
         attends_to_image=True,
@@ -183,11 +214,39 @@ _ROWS = (
         module="sam3_triton.network.decoder:Decoder",
         attends_to_image=True,
     ),
+    StageSpec(
+        CLICK_NECK,
+        (_BACKBONE,),
+        _CLICK_FEATURES,
+        batched=False,
+        module="sam3_triton.network.clicks:ClickNeck",
+    ),
+    StageSpec(
+        CLICK_DECODER,
+        (
+            *_CLICK_FEATURES,
+            TensorSpec("points", "float32", ("objects", "points", 2)),
+            TensorSpec("point_labels", "int64", ("objects", "points")),
+        ),
+        (
+            TensorSpec("click_masks", LARGE, ("objects", CLICK_MASKS, "grid*4", "grid*4")),
+            TensorSpec("click_scores", "float32", ("objects", CLICK_MASKS)),
+            TensorSpec("stability_margin", "float32", ("objects", 1)),  # of the first mask
+        ),
+        batched=False,
+        module="sam3_triton.network.clicks:ClickDecoder",
+    ),
 )
 STAGES = {stage.name: stage for stage in _ROWS}
 TASKS = {
     DETECT: TaskSpec(
         DETECTOR, "sam3_triton.request:DetectRequest", "sam3_triton.pipeline.detect:Detect"
+    ),
+    SELECT: TaskSpec(
+        (VISION, CLICK_NECK, CLICK_DECODER),
+        "sam3_triton.request:SelectRequest",
+        "sam3_triton.pipeline.select:Select",
+        weights=("tracker_neck.fpn_layers.", "tracker_model.mask_decoder."),
     ),
 }
 
@@ -205,10 +264,11 @@ def stage_specs(spec: ModelSpec, precision: Precision = "fp32") -> dict[str, Sta
         dims = tuple(sizes.get(str(dim), dim) for dim in tensor.dims)
         return replace(tensor, dtype=types.get(tensor.dtype, tensor.dtype), dims=dims)
 
-    return {
-        name: replace(x, inputs=tuple(map(sized, x.inputs)), outputs=tuple(map(sized, x.outputs)))
-        for name, x in STAGES.items()
-    }
+    def whole(stage: StageSpec) -> StageSpec:
+        outputs = tuple(x for x in map(sized, stage.outputs) if 0 not in x.dims)
+        return replace(stage, inputs=tuple(map(sized, stage.inputs)), outputs=outputs)
+
+    return {name: whole(stage) for name, stage in STAGES.items()}
 
 
 def tasks_of(stages: Collection[str]) -> tuple[str, ...]:

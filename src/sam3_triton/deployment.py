@@ -1,14 +1,16 @@
 """Which model to run: as the user asks for it, and as it lies ready on disk."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal, get_args
 
-from sam3_triton.contract import MAX_IMAGES, VISION, ModelSpec, Precision, tasks_of
+from sam3_triton.contract import MAX_IMAGES, TASKS, VISION, ModelSpec, Precision, tasks_of
 from sam3_triton.errors import InvalidInput
 from sam3_triton.request import ModelInfo
 
 DEFAULT_CHECKPOINT = "facebook/sam3"
 LARGEST_BATCH = 16
+IMAGE_CACHE_MB = 280  # four images at full size, in FP16
+CLICKED_IMAGES = 32
 
 Runtime = Literal["tensorrt", "torch", "onnx"]
 RuntimeChoice = Literal["auto", "tensorrt", "torch", "onnx"]
@@ -71,6 +73,14 @@ class Deployment:
         notes = [f"{stage} {name}" for stage, name in self.precisions.items() if name != usual]
         notes += ["backbone fp8"] * self.fp8
         return f"{usual} ({', '.join(notes)})" if notes else usual
+
+    def only(self, task: str) -> "Deployment":
+        stages = TASKS[task].stages
+        return replace(
+            self,
+            precisions={stage: x for stage, x in self.precisions.items() if stage in stages},
+            files={stage: x for stage, x in self.files.items() if stage in stages},
+        )
 
     def info(self, split: bool = False) -> ModelInfo:
         return ModelInfo(

@@ -1,17 +1,22 @@
 """The answer to one request."""
 
 import json
+import os
 from collections.abc import Iterable
 from dataclasses import dataclass, field, fields, replace
 from importlib.util import find_spec
 from itertools import accumulate, chain
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
+from PIL import Image
 
+from sam3_triton import cutouts, images
 from sam3_triton.errors import InvalidInput, SetupError
 from sam3_triton.exemplars import Exemplar
+from sam3_triton.limits import Limits
 from sam3_triton.masks import doubles, rle
 
 if TYPE_CHECKING:
@@ -21,7 +26,7 @@ if TYPE_CHECKING:
 class Column(NamedTuple):
     """Marks a field of the answer. Indexing, merging and both codecs follow from it."""
 
-    kind: str  # NumPy's name for an array's type; or text, masks, exemplars or json
+    kind: str  # NumPy's name for an array's type; or text, name, masks, exemplars or json
     dims: tuple[int | str, ...]
     tensor: str = ""  # its name among the plain tensors, if not the field's own
 
@@ -32,7 +37,9 @@ class Column(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Detections:
-    """Objects, best first. Boxes are xyxy, in pixels of the upright image. Index like an array.
+    """Objects, best first or as selected. Index it like an array.
+
+    Boxes are xyxy, in pixels of the upright image.
 
     >>> found = client.segment(demo.SAMPLE, ["circle", "ring"])
     >>> sure = found[found.scores > 0.8]
@@ -61,6 +68,8 @@ class Detections:
     exemplars: Annotated[list[Exemplar], Column("exemplars", ("prompts",))] = field(
         default_factory=list, repr=False
     )
+    # It can stand for the image while the model keeps that. Empty where it does not.
+    image_id: Annotated[str, Column("name", (1,))] = field(default="", repr=False)
 
     @classmethod
     def merge(cls, answers: Iterable["Detections"]) -> "Detections":
@@ -124,6 +133,32 @@ class Detections:
         True
         """
         return rle.decode(self._require_rles()[index], self.height, self.width)
+
+    def cutout(self, image: images.ImageLike, index: int) -> Image.Image:
+        """One object of `image`, cropped to its mask, and transparent around it.
+
+        >>> found.cutout(demo.SAMPLE, 0).mode
+        'RGBA'
+        """
+        picture = self._picture(image)
+        pieces = cutouts.Pieces(picture.size, self.labels, self._require_rles(), picture)
+        return pieces.picture(index)
+
+    def save_cutouts(self, image: images.ImageLike, folder: str | os.PathLike[str]) -> list[Path]:
+        """Each object's `cutout` as a PNG file, in place of those that it had for these labels.
+
+        >>> found["ring"].save_cutouts(demo.SAMPLE, "cut")[0].name
+        'sample-ring-001.png'
+        """
+        return self._save(image, Path(folder), masks=False)
+
+    def save_masks(self, image: images.ImageLike, folder: str | os.PathLike[str]) -> list[Path]:
+        """The same for each object's mask: white on black, at the size of `image`.
+
+        >>> found["ring"].save_masks(demo.SAMPLE, "cut")[0].name
+        'sample-ring-001-mask.png'
+        """
+        return self._save(image, Path(folder), masks=True)
 
     def semantic_mask(self, prompt_index: int) -> NDArray[np.bool_]:
         """Every pixel that matches one prompt, H x W.
@@ -213,6 +248,21 @@ class Detections:
             data={"class_name": np.array(self.labels, str)},
         )
 
+    def _save(self, image: images.ImageLike, folder: Path, masks: bool) -> list[Path]:
+        name = image if isinstance(image, str | os.PathLike) else "image"
+        series = cutouts.Series(folder, name, self._picture(image), masks)
+        return series.save(self.labels, self._require_rles(), self.prompt_labels)
+
+    def _picture(self, image: images.ImageLike) -> Image.Image:
+        pixels = max(self.width * self.height, Limits.max_pixels)  # the model has taken it
+        picture = images.load(image, Limits(max_bytes=2**31, max_pixels=pixels))
+        if picture.size != (self.width, self.height):
+            raise InvalidInput(
+                f"the picture is {picture.width} x {picture.height}, but the objects were found "
+                f"in one of {self.width} x {self.height}"
+            )
+        return picture
+
     def _require_rles(self) -> list[str]:
         if self.rles is None:
             raise InvalidInput("there are no masks: they were turned off with masks=False")
@@ -233,6 +283,8 @@ def _joined(name: str, parts: list[Any]) -> Any:
         raise InvalidInput(
             f"only some of the answers have {COLUMNS[name].tensor.replace('_', ' ')}: ask all alike"
         )
+    if kind == "name":
+        return parts[0] if len(set(parts)) == 1 else ""
     if kind == "json":
         return {key: sum(part.get(key, 0) for part in parts) for key in chain(*parts)}
     if parts[0] is None:

@@ -27,13 +27,19 @@ class InvalidImage(InvalidInput):
 
 
 class InvalidPrompt(InvalidInput):
-    """The fault is in one prompt. `number` counts from 1."""
+    """The fault is in one prompt or object. `number` counts from 1."""
 
     code = "invalid_prompt"
 
     def __init__(self, message: str, number: int = 0) -> None:
         super().__init__(message)
         self.number = number
+
+
+class UnknownImage(InvalidInput):
+    """This server does not have the image of that `image_id`, or no longer. Send it again."""
+
+    code = "unknown_image"
 
 
 class Unsupported(InvalidInput):
@@ -98,7 +104,7 @@ _BY_CODE = {
     kind.code: kind
     for kind in (
         *(InvalidInput, InvalidImage, InvalidPrompt, Unsupported, ServerUnavailable, Overloaded),
-        *(AuthenticationError, DeadlineExceeded, ServerError),
+        *(UnknownImage, AuthenticationError, DeadlineExceeded, ServerError),
     )
 }
 

@@ -20,7 +20,7 @@ class Limits:
 
     max_bytes: int = 64_000_000  # of an encoded image
     max_pixels: int = 120_000_000
-    max_prompts: int = 256
+    max_prompts: int = 256  # or objects to select
     max_boxes: int = MAX_BOXES  # for each prompt
 
     def __post_init__(self) -> None:
@@ -51,6 +51,10 @@ class Limits:
     def check_prompt_count(self, count: int) -> None:
         if count > self.max_prompts:
             raise InvalidInput(f"the request has {count} prompts; the limit is {self.max_prompts}")
+
+    def check_object_count(self, count: int) -> None:
+        if count > self.max_prompts:
+            raise InvalidInput(f"the request has {count} objects; the limit is {self.max_prompts}")
 
     def check_box_count(self, number: int, count: int) -> None:
         if count > self.max_boxes:

@@ -2,14 +2,28 @@
 
 import math
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from numbers import Real
+from typing import Any
 
 from sam3_triton.errors import InvalidInput, InvalidPrompt
 from sam3_triton.exemplars import Exemplar
 
 BOX_LABEL = "object"  # of what a prompt without text finds
+
+
+def set_pixels(mark: Any, names: str, noun: str) -> None:
+    """Make plain values of a frozen box's or click's fields."""
+    for name in names:
+        value = getattr(mark, name)
+        if not isinstance(value, Real):
+            raise InvalidInput(f"a {noun}'s {name} must be a number; got {value!r}")
+        try:
+            object.__setattr__(mark, name, float(value))
+        except OverflowError:
+            raise InvalidInput(f"a {noun}'s {name} is too large to be pixels") from None
+    object.__setattr__(mark, "positive", bool(mark.positive))
 
 
 @dataclass(frozen=True)
@@ -27,15 +41,7 @@ class Box:
     positive: bool = True
 
     def __post_init__(self) -> None:
-        for name in "xywh":
-            value = getattr(self, name)
-            if not isinstance(value, Real):
-                raise InvalidInput(f"a box's {name} must be a number; got {value!r}")
-            try:
-                object.__setattr__(self, name, float(value))
-            except OverflowError:
-                raise InvalidInput(f"a box's {name} is too large to be pixels") from None
-        object.__setattr__(self, "positive", bool(self.positive))
+        set_pixels(self, "xywh", "box")
 
     def __str__(self) -> str:
         sign = "pos" if self.positive else "neg"
@@ -154,20 +160,28 @@ def format_phrases(phrases: Iterable[str]) -> str:
     return ",".join(re.sub(r"([\\,])", r"\\\1", phrase) for phrase in phrases)
 
 
-def parse_boxes(texts: str | Iterable[str]) -> list[Box]:
-    """Read `pos:x,y,w,h neg:x,y,w,h`. A box without a prefix is positive; `;` also parts boxes."""
-    text = " ".join((texts if isinstance(texts, str) else ";".join(texts)).split())
-    boxes = []
-    for piece in re.sub(" ?([,:]) ?", r"\1", text).replace(";", " ").split():
+def read_marks(text: str) -> Iterator[tuple[str, list[float], bool]]:
+    """Each `pos:1,2,...` as it stands, its numbers (none if it is unreadable) and its sign."""
+    for piece in re.sub(" ?([,:]) ?", r"\1", " ".join(text.split())).replace(";", " ").split():
         sign, _, numbers = piece.rpartition(":")
         try:
             positive = {"": True, "pos": True, "neg": False}[sign.lower()]
-            x, y, w, h = map(float, numbers.split(","))
+            values = list(map(float, numbers.split(",")))
         except (KeyError, ValueError):
+            positive, values = True, []
+        yield piece, values, positive
+
+
+def parse_boxes(texts: str | Iterable[str]) -> list[Box]:
+    """Read `pos:x,y,w,h neg:x,y,w,h`. A box without a prefix is positive; `;` also parts boxes."""
+    boxes = []
+    for piece, values, positive in read_marks(texts if isinstance(texts, str) else ";".join(texts)):
+        if len(values) != 4:
             raise InvalidInput(
                 f"cannot read the box {piece[:80]!r}; write pos:x,y,w,h or neg:x,y,w,h "
                 "in pixels, with spaces between boxes"
-            ) from None
+            )
+        x, y, w, h = values
         boxes.append(Box(x, y, w, h, positive))
     return boxes
 

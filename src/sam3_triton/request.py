@@ -11,14 +11,15 @@ from pkgutil import resolve_name
 from typing import Annotated, Any, ClassVar, NamedTuple, Protocol, Self, cast, get_args
 
 from sam3_triton import images, tracebacks
-from sam3_triton.contract import DETECT, TASKS
+from sam3_triton.contract import DETECT, SELECT, TASKS
 from sam3_triton.detections import Detections
 from sam3_triton.errors import InvalidInput
 from sam3_triton.exemplars import Exemplar
+from sam3_triton.hints import Hints, Objects, as_objects
 from sam3_triton.prompts import BOX_LABEL, Box, Prompt, Prompts, as_prompts, check_conf
 
 # Of the protocol: raise it with each new field. A server takes any request that it knows in full.
-VERSION = 2
+VERSION = 3
 
 
 class Option(NamedTuple):
@@ -41,11 +42,18 @@ class Request:
     # A file's bytes, or H x W x 3 uint8 pixels, which may be on a GPU.
     image: bytes | Any = field(repr=False)
     _: KW_ONLY
+    image_id: str = field(default="", repr=False)  # an earlier answer's, with b"" as the image
     use_cache: Annotated[bool, Option("Reuse and keep image and text features.")] = True
 
     def __post_init__(self) -> None:
         for name, option in options_of(cast(type, type(self))).items():
             object.__setattr__(self, name, _checked(name, getattr(self, name), option.kind))
+        if not isinstance(self.image_id, str):
+            raise InvalidInput("image_id must be the text that an earlier answer had")
+        if self.image_id and not (isinstance(self.image, bytes) and not self.image):
+            raise InvalidInput("give image or image_id, not both")
+        if self.image_id and not self.use_cache:
+            raise InvalidInput("an image_id names what is in the cache, so it needs use_cache")
 
 
 @dataclass(frozen=True, eq=False)
@@ -83,6 +91,19 @@ class DetectRequest(Request):
     @property
     def thresholds(self) -> list[float]:
         return [self.conf if prompt.conf is None else prompt.conf for prompt in self.prompts]
+
+
+@dataclass(frozen=True, eq=False)
+class SelectRequest(Request):
+    task = SELECT
+    objects: tuple[Hints, ...]
+    _: KW_ONLY
+    alternatives: Annotated[bool, Option("Three guesses for each object, best first.")] = False
+    masks: Annotated[bool, Option("Return each object's mask.", "return_masks")] = True
+
+    @classmethod
+    def of(cls, image: images.ImageLike, objects: Objects, **options: Any) -> Self:
+        return cls(images.read(image), as_objects(objects), **options)
 
 
 @cache
@@ -143,6 +164,11 @@ class Answering(Protocol):
     def segment(self, image: images.ImageLike, prompts: Prompts, **options: Any) -> Detections:
         with images.naming(image):
             return self.run(DetectRequest.of(image, prompts, **options))
+
+    @tracebacks.dropped
+    def select(self, image: images.ImageLike, objects: Objects, **options: Any) -> Detections:
+        with images.naming(image):
+            return self.run(SelectRequest.of(image, objects, **options))
 
     @tracebacks.dropped
     def exemplar(

@@ -18,9 +18,9 @@ from sam3_triton.limits import Limits
 
 pytest.importorskip("gradio")
 
-from sam3_triton.app.downloads import safe_stem
 from sam3_triton.app.pictures import Picture, Pictures
 from sam3_triton.app.screen import Controls, render
+from sam3_triton.cutouts import safe_stem
 
 UPRIGHT = Image.open(SCENE).convert("RGB")
 RINGS = next(case for case in CASES if (case["image"], case["text"]) == (SCENE.name, "ring"))

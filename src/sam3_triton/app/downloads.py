@@ -1,24 +1,17 @@
 """What is on screen, as files at the picture's full size."""
 
 import json
-import re
-import time
-import zipfile
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import PurePosixPath
 from typing import IO
 
-from PIL import Image
-
 from sam3_triton import draw, images
 from sam3_triton.app.answers import Shown
 from sam3_triton.app.pictures import Picture
+from sam3_triton.cutouts import Pieces, safe_stem
 from sam3_triton.limits import Limits
 from sam3_triton.masks import rle
-from sam3_triton.masks.spans import Spans
-
-_LONGEST_STEM = 50  # characters, of up to 4 bytes each; file systems allow 255 bytes
 
 
 @dataclass(frozen=True)
@@ -29,11 +22,6 @@ class Attachment:
 
     def file_name(self, picture: Picture) -> str:
         return f"{safe_stem(PurePosixPath(picture.name).stem)}-{self.ending}"
-
-
-def safe_stem(text: str) -> str:
-    """Letters and digits of any script, which no file system or shell reads as anything else."""
-    return re.sub(r"\W+", "-", text)[:_LONGEST_STEM].strip("-") or "untitled"
 
 
 def _write_picture(file: IO[bytes], picture: Picture, shown: Shown, limits: Limits) -> None:
@@ -78,19 +66,7 @@ def _write_coco(file: IO[bytes], picture: Picture, shown: Shown, limits: Limits)
 def _write_cutouts(file: IO[bytes], picture: Picture, shown: Shown, limits: Limits) -> None:
     """One transparent PNG for each object, numbered as in the table."""
     image, found = images.load(picture.data, limits), shown.found
-    with zipfile.ZipFile(file, "w") as archive:
-        for number, (label, counts) in enumerate(
-            zip(found.labels, found.rles or (), strict=True), 1
-        ):
-            mask = Spans.from_rle(counts, found.height)
-            bounds = mask.bounds or (0, 0, 1, 1)
-            # Pasted, not just given an alpha channel: that would keep the background in the file.
-            crop = image.crop(bounds)
-            cutout = Image.new("RGBA", crop.size)
-            cutout.paste(crop, mask=Image.fromarray(mask.painted(bounds)))
-            entry = zipfile.ZipInfo(f"{number:03}-{safe_stem(label)}.png", time.localtime()[:6])
-            with archive.open(entry, "w") as member:
-                cutout.save(member, "PNG", compress_level=1)
+    Pieces(image.size, found.labels, found.rles or (), image).zip(file)
 
 
 DOWNLOADS = {

@@ -15,7 +15,7 @@ FORMAT = 1
 EXPORT = "sam3-export.json"
 BUILD = "sam3-build.json"
 TOKENIZER = "tokenizer.json"
-WHOLE = "whole"  # the graph that holds all four stages, with its prompts baked in
+WHOLE = "whole"  # the graph that holds the whole detector, with its prompts baked in
 ANSWERS, WHOLE_ANSWERS = "sam3-reference.safetensors", "sam3-reference-whole.safetensors"
 
 

@@ -11,13 +11,15 @@ _FIGURES = {
     "images_per_second": ("Throughput", " images/s"),
     "further_prompt_ms": ("Each further prompt, 1 to 16", " ms"),
     "seen_image_ms": ("New prompt on an image already seen", " ms"),
+    "click_speedup_vs_bf16": ("A first click against transformers in BF16", "x"),
+    "further_click_ms": ("A further click", " ms"),
     "extra_for_4k_ms": ("4K JPEG over 1080p", " ms"),
     "gpu_memory_gb": ("GPU memory with --max-batch 1", " GB"),
     "gpu_memory_default_gb": ("GPU memory as started", " GB"),
     "warm_start_seconds": ("Start to ready with warm caches", " s"),
 }
 _OURS_INCLUDES = """\
-Ours is timed at the client: sending the file, decoding, resizing, all four stages with no cache,
+Ours is timed at the client: sending the file, decoding, resizing, every stage with no cache,
 and the best masks at full size, received as run lengths."""
 _THEIRS_INCLUDES = """\
 transformers is timed in process, with no network: decoding, its image processor, the model, and

@@ -7,9 +7,11 @@ from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
+from sam3_triton import images
 from sam3_triton.bench import meters
-from sam3_triton.bench.workload import CACHED, UNCACHED, Workload
+from sam3_triton.bench.workload import CACHED, UNCACHED, Workload, spot
 from sam3_triton.client import Client
+from sam3_triton.hints import Point
 
 log = logging.getLogger(__name__)
 
@@ -62,6 +64,21 @@ def seen_image(client: Client, workload: Workload, count: int) -> dict[str, Any]
     if not cached:
         log.warning("The server did not cache the image, so there is no figure for a seen image.")
     return result | {"cached": cached}
+
+
+def clicks(client: Client, workload: Workload, count: int) -> dict[str, Any]:
+    """A first click on each image, and further clicks on one that the server has kept."""
+    sizes = [images.load(file).size for file in workload.files]
+
+    def click(number: int, first: bool) -> meters.Stages:
+        index = number % len(sizes) if first else 0
+        point = Point(*spot(number, *sizes[index]))
+        return client.select(workload.file(index), point, use_cache=not first).timings
+
+    first = meters.latency(partial(click, first=True), workload.whole_passes(count))
+    further = meters.latency(partial(click, first=False), count)
+    cached = not further["stages_ms"].get("vision")
+    return {"first_click": first, "further_click": further | {"cached": cached}}
 
 
 def image_size(

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from sam3_triton.bench import meters, scenarios
 from sam3_triton.bench.workload import Workload
 from sam3_triton.client import Client
+from sam3_triton.contract import SELECT, tasks_of
 from sam3_triton.deployment import ModelOptions
 from sam3_triton.errors import InvalidInput, require_extra
 from sam3_triton.server.launch import temporary_server
@@ -65,6 +66,8 @@ def _measure(plan: Plan, url: str) -> Result:
             "server": asdict(client.info()),
             "one_client": scenarios.one_client(client, workload, plan.requests),
         }
+        if SELECT in result["server"]["tasks"]:
+            result |= scenarios.clicks(client, workload, plan.fewer)
         if plan.quick:
             return result
         log.info("Timing many prompts, a cached image, a 4K image and %d clients.", plan.clients)
@@ -146,8 +149,11 @@ def _measure_baselines(plan: Plan, weights: "Checkpoint", server: Result) -> Res
     for kind in plan.baselines:
         log.info("Timing transformers: %s.", kind)
         try:
+            clicks = kind == "bf16" and all(
+                SELECT in tasks for tasks in (server["tasks"], tasks_of(weights.stages))
+            )
             timed = baselines.measure(
-                kind, weights.folder, server["size"], device, plan.workload, plan.fewer
+                kind, weights.folder, server["size"], device, plan.workload, plan.fewer, clicks
             )
         except RuntimeError as error:  # no compiler, or no memory left beside a server
             log.warning("The %s baseline failed, and is left out: %s", kind, error)
@@ -182,6 +188,10 @@ def _headlines(result: Result) -> Result:
         "images_per_second": get("many_clients", "images_per_second"),
         "further_prompt_ms": gap("many_prompts", "one_client", scenarios.MANY_PROMPTS - 1),
         "seen_image_ms": get("seen_image", "cached") and get("seen_image", "median_ms"),
+        "click_speedup_vs_bf16": ratio(
+            get("baselines", "bf16", "first_click", "median_ms"), get("first_click", "median_ms")
+        ),
+        "further_click_ms": get("further_click", "cached") and get("further_click", "median_ms"),
         "extra_for_4k_ms": gap("jpeg_4k", "jpeg_1080p"),
         "gpu_memory_gb": get("max_batch_1", "gpu_memory_gb"),
         "gpu_memory_default_gb": get("first_start", "gpu_memory_gb"),

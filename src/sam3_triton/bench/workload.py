@@ -64,6 +64,11 @@ class Workload:
         return _jpeg(resized, **({"qtables": tables} if tables else {"quality": 90}))
 
 
+def spot(number: int, width: int, height: int) -> tuple[int, int]:
+    """Where to click: somewhere else each time."""
+    return width * (3 + number % 5) // 10, height * (3 + number % 7) // 12
+
+
 def _grainy_scene() -> bytes:
     """The grain gives it the size, and so the decoding time, of a photograph."""
     scene = np.asarray(images.load(demo.SAMPLE).resize((1920, 1080)), np.float32)

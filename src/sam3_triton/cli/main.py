@@ -17,7 +17,7 @@ from sam3_triton.host.cache import cache_dir
 
 def build_app() -> typer.Typer:
     app = typer.Typer(
-        help="Find and outline every object that matches a phrase or an example box, with SAM 3.",
+        help="Find and outline every object that matches a phrase, a box or a click, with SAM 3.",
         no_args_is_help=True,
         add_completion=False,
         pretty_exceptions_enable=False,

@@ -67,6 +67,9 @@ Tile = Annotated[
     int | None,
     Option(help="Also look at overlapping tiles of this many pixels a side, for small objects."),
 ]
+_OWN_LIMITS = "A server has its own limit."
+MaxBytes = Annotated[int, Option(help=f"Of the file. {_OWN_LIMITS}")]
+MaxPixels = Annotated[int, Option(help=f"Of the image. {_OWN_LIMITS}")]
 Blur = Annotated[
     bool, Option("--blur", help="In --output, blur what was found instead of marking it.")
 ]

@@ -8,6 +8,7 @@ import sys
 import time
 import weakref
 from collections.abc import Awaitable, Callable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, Self, TypeVar
@@ -15,15 +16,23 @@ from typing import TYPE_CHECKING, Any, Self, TypeVar
 import numpy as np
 
 from sam3_triton import images
+from sam3_triton.client.image_ids import ImageIds
 from sam3_triton.client.transport import DEFAULT_URL, Address, Transport, authority
 from sam3_triton.contract import PIPELINE
 from sam3_triton.detections import Detections
-from sam3_triton.errors import InvalidImage, InvalidInput, Sam3Error, ServerUnavailable
+from sam3_triton.errors import (
+    InvalidImage,
+    InvalidInput,
+    Sam3Error,
+    ServerUnavailable,
+    UnknownImage,
+)
 from sam3_triton.exemplars import Exemplar
+from sam3_triton.hints import Objects
 from sam3_triton.host import keys
 from sam3_triton.prompts import BOX_LABEL, Box, Prompts
 from sam3_triton.protocol import compact
-from sam3_triton.request import DetectRequest, ModelInfo, Request
+from sam3_triton.request import DetectRequest, ModelInfo, Request, SelectRequest
 from sam3_triton.workflows import tiles
 
 if TYPE_CHECKING:
@@ -86,6 +95,7 @@ class _BaseClient:
 
             self._shared = sharing.SharedMemory(address, access[1])
             weakref.finalize(self, self._shared.close)  # or the server would keep its regions
+        self._ids = ImageIds()
         _keep_large_buffers()
         self._transport: Transport
         # Imported on demand: each protocol's libraries take a good part of a second to load.
@@ -155,6 +165,26 @@ class Client(_BaseClient):
             request = self._request(partial(DetectRequest.of, prompts=prompts, **options), image)
             return _timed(self.run(request, timeout), started)
 
+    def select(
+        self,
+        image: images.ImageLike,
+        objects: Objects,
+        *,
+        timeout: float | None = None,
+        **options: Any,
+    ) -> Detections:
+        """Outline the object that these clicks and this box point at; or, given lists, each one.
+
+        `options` are the fields of `SelectRequest`: alternatives, masks and use_cache.
+
+        >>> len(client.select(demo.SAMPLE, [[Point(88, 93)], [Box(281, 9, 116, 116)]]))
+        2
+        """
+        started = time.perf_counter()
+        with images.naming(image):
+            request = self._request(partial(SelectRequest.of, objects=objects, **options), image)
+            return _timed(self.run(request, timeout), started)
+
     def exemplar(
         self, image: images.ImageLike, boxes: Box | Sequence[Box], label: str = BOX_LABEL
     ) -> Exemplar:
@@ -170,11 +200,18 @@ class Client(_BaseClient):
             return replace(self.run(request).exemplars[0], label=label)
 
     def run(self, request: Request, timeout: float | None = None) -> Detections:
-        """Send a request of any task.
+        """Send a request of any task. An image that the server still has is not sent again.
 
         >>> client.run(DetectRequest.of(demo.SAMPLE, "ring", masks=False)).prompt_labels
         ['ring']
         """
+        attempts, (key, short) = self._attempts(timeout), self._ids.shorten(request)
+        if short:
+            with suppress(UnknownImage):
+                return self._ids.note(key, self._send(short, attempts))
+        return self._ids.note(key, self._send(request, attempts))
+
+    def _send(self, request: Request, attempts: _Attempts) -> Detections:
         tensors, transport = compact.encode_request(request), self._transport
         ask = partial(transport.ask, tensors, os.urandom(8).hex())  # the id in the server's log
 
@@ -184,16 +221,16 @@ class Client(_BaseClient):
             with self._shared.place(tensors["image"], time_left) as lease:
                 return transport.run(ask(region=lease.region.name), lease.time_left)
 
-        return self._retry(attempt, timeout)
+        return self._retry(attempt, attempts)
 
     def info(self, timeout: float | None = None) -> ModelInfo:
         """What is answering.
 
         >>> client.info().tasks
-        ('detect',)
+        ('detect', 'select')
         """
-        call = self._transport.parameters(PIPELINE)
-        return _model_info(self._retry(partial(self._transport.run, call), timeout))
+        call, attempts = self._transport.parameters(PIPELINE), self._attempts(timeout)
+        return _model_info(self._retry(partial(self._transport.run, call), attempts))
 
     def is_ready(self, timeout: float = _READY_TIMEOUT) -> bool:
         try:
@@ -212,8 +249,7 @@ class Client(_BaseClient):
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _retry(self, attempt: Callable[[float], T], timeout: float | None) -> T:
-        attempts = self._attempts(timeout)
+    def _retry(self, attempt: Callable[[float], T], attempts: _Attempts) -> T:
         while True:
             try:
                 return attempt(attempts.time_left)
@@ -247,6 +283,18 @@ class AsyncClient(_BaseClient):
         make = partial(DetectRequest.of, prompts=prompts, **options)
         return _timed(await self._ask(make, image, timeout), started)
 
+    async def select(
+        self,
+        image: images.ImageLike,
+        objects: Objects,
+        *,
+        timeout: float | None = None,
+        **options: Any,
+    ) -> Detections:
+        started = time.perf_counter()
+        make = partial(SelectRequest.of, objects=objects, **options)
+        return _timed(await self._ask(make, image, timeout), started)
+
     async def exemplar(
         self, image: images.ImageLike, boxes: Box | Sequence[Box], label: str = BOX_LABEL
     ) -> Exemplar:
@@ -254,6 +302,13 @@ class AsyncClient(_BaseClient):
         return replace(found.exemplars[0], label=label)
 
     async def run(self, request: Request, timeout: float | None = None) -> Detections:
+        attempts, (key, short) = self._attempts(timeout), self._ids.shorten(request)
+        if short:
+            with suppress(UnknownImage):
+                return self._ids.note(key, await self._send(short, attempts))
+        return self._ids.note(key, await self._send(request, attempts))
+
+    async def _send(self, request: Request, attempts: _Attempts) -> Detections:
         tensors, transport = compact.encode_request(request), self._transport
         ask = partial(transport.ask, tensors, os.urandom(8).hex())
 
@@ -263,11 +318,11 @@ class AsyncClient(_BaseClient):
             with await asyncio.to_thread(self._shared.place, tensors["image"], time_left) as lease:
                 return await transport.run_async(ask(region=lease.region.name), lease.time_left)
 
-        return await self._retry(attempt, timeout)
+        return await self._retry(attempt, attempts)
 
     async def info(self, timeout: float | None = None) -> ModelInfo:
-        call = self._transport.parameters(PIPELINE)
-        return _model_info(await self._retry(partial(self._transport.run_async, call), timeout))
+        call, attempts = self._transport.parameters(PIPELINE), self._attempts(timeout)
+        return _model_info(await self._retry(partial(self._transport.run_async, call), attempts))
 
     async def is_ready(self, timeout: float = _READY_TIMEOUT) -> bool:
         try:
@@ -293,8 +348,7 @@ class AsyncClient(_BaseClient):
         with images.naming(image):
             return await self.run(await asyncio.to_thread(self._request, make, image), timeout)
 
-    async def _retry(self, attempt: Callable[[float], Awaitable[T]], timeout: float | None) -> T:
-        attempts = self._attempts(timeout)
+    async def _retry(self, attempt: Callable[[float], Awaitable[T]], attempts: _Attempts) -> T:
         while True:
             try:
                 return await attempt(attempts.time_left)

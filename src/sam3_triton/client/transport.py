@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import re
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
@@ -52,7 +53,7 @@ class Address:
         if parts.scheme.startswith("grpc"):
             return cls(parts.netloc if port else f"{parts.netloc}:8001", False, loopback, tls)
         # People paste the route that they gave curl. Any other path may be a proxy's prefix.
-        return cls(url.rstrip("/").removesuffix("/v1/segment"), True, loopback, tls)
+        return cls(re.sub(r"(/v1/(segment|select))?/*$", "", url), True, loopback, tls)
 
     def unavailable(self, cause: object) -> ServerUnavailable:
         return ServerUnavailable(f"the server at {self.target} is not available: {cause}")

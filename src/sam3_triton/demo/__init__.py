@@ -1,4 +1,4 @@
-"""A 2 MB SAM 3 trained on drawn shapes (scripts/train_demo.py), and a picture for it."""
+"""A 3.5 MB SAM 3 trained on drawn shapes (see scripts/), and a picture for it."""
 
 from pathlib import Path
 

@@ -45,7 +45,7 @@ def _lacking(name: str, extra: str, *modules: str) -> Finding | None:
 
 
 def pytorch(has_gpu: bool) -> Iterator[Finding]:
-    modules = ("torch", "safetensors", "tokenizers", "ftfy", "huggingface_hub", "xxhash")
+    modules = ("torch", "safetensors", "tokenizers", "ftfy", "huggingface_hub")
     if lacking := _lacking("PyTorch", "torch", *modules):
         yield lacking
         return

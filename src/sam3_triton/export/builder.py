@@ -67,7 +67,7 @@ def with_bindings(source: Path, output: Path, plan: Graph, target: Target) -> No
 def _keep_only_contract(network: Any, plan: Graph) -> None:
     """A plan writes each of its outputs, so one that no runner expects would stop it."""
     for output in [network.get_output(index) for index in range(network.num_outputs)]:
-        if output.name not in plan.tensors.output_names:
+        if output.name not in plan.tensors.all_output_names:
             network.unmark_output(output)
     inputs = [network.get_input(index).name for index in range(network.num_inputs)]
     if sorted(inputs) != sorted(plan.tensors.input_names):

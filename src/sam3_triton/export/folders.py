@@ -6,10 +6,11 @@ from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
 
-from sam3_triton.artifacts.manifest import BUILD, EXPORT, TOKENIZER, WHOLE, Manifest, Recipe, Record
+from sam3_triton.artifacts.manifest import BUILD, EXPORT, TOKENIZER, WHOLE, Manifest, Recipe
 from sam3_triton.artifacts.onnx_header import read_header
 from sam3_triton.artifacts.tensors import file_tensors, shape_of
 from sam3_triton.contract import (
+    BACKBONE_FEATURES,
     DECODER,
     DETECTOR,
     STAGES,
@@ -58,9 +59,9 @@ def open_onnx(folder: Path) -> Bundle:
     """An export of ours, or files with no manifest, whose types and sizes are read from them."""
     if not (folder / EXPORT).exists():
         return _open_bare(folder)
-    manifest = Manifest.read(folder / EXPORT)
+    manifest = _usable(folder, Manifest.read(folder / EXPORT))
     graphs = {}
-    for name, entry in _entries(folder, manifest).items():
+    for name, entry in manifest.graphs.items():
         if not entry.damage(folder):
             graphs[name] = Graph(folder, entry.recipe, entry.tensors)
         elif name == WHOLE:
@@ -74,9 +75,8 @@ def open_onnx(folder: Path) -> Bundle:
 
 def open_plans(folder: Path) -> Bundle:
     """As the manifest has them. Whether they suit this machine is for the caller to see."""
-    manifest = Manifest.read(folder / BUILD)
-    entries = _entries(folder, manifest)
-    graphs = {name: Graph(folder, entry.recipe, entry.tensors) for name, entry in entries.items()}
+    manifest = _usable(folder, Manifest.read(folder / BUILD))
+    graphs = {name: Graph(folder, x.recipe, x.tensors) for name, x in manifest.graphs.items()}
     return Bundle(manifest.model, folder / TOKENIZER, graphs, published=manifest.published)
 
 
@@ -105,17 +105,30 @@ def servable(bundle: Bundle, folder: Path) -> Bundle:
     return replace(bundle, graphs={stage: bundle.graphs[stage] for stage in stages})
 
 
-def _entries(folder: Path, manifest: Manifest) -> dict[str, Record]:
+def _usable(folder: Path, manifest: Manifest) -> Manifest:
     """Graphs of different origins would run together, and give nonsense."""
-    origin = (manifest.model.fingerprint, manifest.model.image_size)
+    model = manifest.model
+    origin = (model.fingerprint, model.image_size)
     entries = {n: manifest.graphs[n] for n in (*STAGES, WHOLE) if n in manifest.graphs}
     recipes = {name: entry.recipe for name, entry in entries.items() if name != WHOLE}
-    if stale := [name for name, made in recipes.items() if (made.checkpoint, made.size) != origin]:
+    stale = [name for name, made in recipes.items() if (made.checkpoint, made.size) != origin]
+    if set(stale) & set(DETECTOR):
         raise CheckpointError(
             f"in {folder}, {', '.join(stale)} came from another checkpoint or size than the rest: "
             "write all the stages again"
         )
-    return entries
+    if VISION in entries and BACKBONE_FEATURES not in entries[VISION].tensors.all_output_names:
+        model = replace(model, backbone_width=0)
+    entries = {
+        name: entry
+        for name, entry in entries.items()
+        if name not in stale and (name == WHOLE or _is_fed(name, model))
+    }
+    return replace(manifest, model=model, graphs=entries)
+
+
+def _is_fed(stage: str, spec: ModelSpec) -> bool:
+    return bool(spec.backbone_width) or BACKBONE_FEATURES not in STAGES[stage].input_names
 
 
 def _open_bare(folder: Path) -> Bundle:
@@ -146,11 +159,13 @@ def _open_bare(folder: Path) -> Bundle:
         text_length=size((TEXT, "input_ids", 1)) or usual.text_length,
         name=folder.name,
         fingerprint=files.short_hash(*map(_content_hash, paths.values())),
+        backbone_width=size((VISION, BACKBONE_FEATURES, 2)) or 0,
     )
     published = is_published(headers[DECODER].inputs)
     if not spec.queries:
         spec = replace(spec, queries=_count_queries(paths[DECODER], spec, published))
-    graphs = {stage: _read_graph(folder, stage, spec, published) for stage in DETECTOR}
+    there = [x for x in STAGES if (folder / f"{x}.onnx").is_file() and _is_fed(x, spec)]
+    graphs = {stage: _read_graph(folder, stage, spec, published) for stage in there}
     return Bundle(spec, folder / TOKENIZER, graphs, published=published)
 
 

@@ -42,9 +42,10 @@ class Typed(nn.Module):
         super().__init__()
         self.model = model
         self.types = [getattr(torch, tensor.dtype) for tensor in tensors.outputs]
+        self.more = {"all_outputs": True} if any(x.on_request for x in tensors.outputs) else {}
 
     def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
-        outputs = zip(self.model(*inputs), self.types, strict=True)
+        outputs = zip(self.model(*inputs, **self.more), self.types, strict=True)
         return tuple(output.to(dtype) for output, dtype in outputs)
 
 
@@ -115,7 +116,7 @@ def _trace(
             module,
             examples,
             input_names=tensors.input_names,
-            output_names=tensors.output_names,
+            output_names=tensors.all_output_names,
             dynamic_shapes=(axes,) if any(axes) else None,
             opset_version=opset,
             dynamo=True,

@@ -5,6 +5,8 @@ import shutil
 from importlib import metadata
 from pathlib import Path
 
+import xxhash
+
 from sam3_triton.host.cache import cache_dir
 from sam3_triton.outputs import replacing, write_text
 
@@ -17,7 +19,6 @@ def copy(source: Path, target: Path) -> None:
 
 def digest(*paths: Path) -> str:
     """A hash of their content, remembered for as long as the files are untouched."""
-    import xxhash
 
     def read() -> str:
         state = xxhash.xxh3_64()

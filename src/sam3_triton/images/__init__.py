@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
+import xxhash
 from numpy.typing import NDArray
 from PIL import Image, ImageFile, UnidentifiedImageError
 
@@ -56,6 +57,15 @@ def read(image: ImageLike) -> bytes | Pixels:
     raise InvalidInput(
         f"an image is a path, bytes, a file, a PIL image or an array; got {type(image).__name__}"
     )
+
+
+def key(image: Any) -> bytes | None:
+    """Equal for what `read` gave alike. None for pixels on a GPU, which are not to be fetched."""
+    if isinstance(image, bytes):
+        return xxhash.xxh3_128_digest(image)
+    if hasattr(image, "__cuda_array_interface__"):
+        return None
+    return xxhash.xxh3_128_digest(np.ascontiguousarray(image).data) + str(image.shape[0]).encode()
 
 
 def load(image: ImageLike, limits: Limits | None = None, page: int | None = None) -> Image.Image:

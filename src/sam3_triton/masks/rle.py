@@ -88,6 +88,13 @@ def area(counts: str) -> int:
     return pixels
 
 
+def bounds(masks: Sequence[bytes], height: int, width: int) -> NDArray[np.float32]:
+    """The xyxy box of each of our own masks; zeros for an empty one."""
+    boxes = coco.toBbox([{"size": [height, width], "counts": counts} for counts in masks])
+    boxes[:, 2:] += boxes[:, :2]
+    return np.asarray(boxes, np.float32)
+
+
 def _digits(counts: str) -> NDArray[np.uint8]:
     """Five bits of a number each, lowest first. The sixth bit says that more follow."""
     digits = np.frombuffer(counts.encode(errors="replace"), np.uint8) - np.uint8(48)

@@ -11,16 +11,18 @@ from pkgutil import resolve_name
 from typing import Any
 
 from sam3_triton import demo
-from sam3_triton.contract import STAGES, TASKS, ModelSpec, stages_of
+from sam3_triton.contract import DETECTOR, STAGES, TASKS, ModelSpec, stages_of
 from sam3_triton.deployment import DEFAULT_CHECKPOINT
 from sam3_triton.errors import CheckpointError, InvalidInput
 from sam3_triton.host.cache import build_once, cache_dir
 from sam3_triton.host.files import digest
-from sam3_triton.network.config import Config
+from sam3_triton.network.config import Config, tensor_name
 
 log = logging.getLogger(__name__)
 
 MAX_SIZE = 2016
+# In a checkpoint of ours that gained a task: the fingerprint that exemplars and runs know it by.
+LINEAGE = "sam3-lineage.json"
 
 
 @dataclass(frozen=True)
@@ -70,16 +72,17 @@ class Checkpoint:
     @cached_property
     def stages(self) -> tuple[str, ...]:
         """Those of the tasks that it has weights for."""
-        return stages_of(name for name, task in TASKS.items() if self._has(task.weights))
-
-    def _has(self, prefix: str) -> bool:
         from safetensors import SafetensorError, safe_open
 
-        for path in self.weight_files if prefix else ():
+        names: list[str] = []
+        for path in self.weight_files:
             with suppress(SafetensorError), safe_open(path, "np") as file:  # loading names a fault
-                if any(name.startswith(prefix) for name in file.keys()):  # noqa: SIM118
-                    return True
-        return not prefix
+                names += map(tensor_name, file.keys())
+        return stages_of(
+            task
+            for task, needs in TASKS.items()
+            if all(any(name.startswith(prefix) for name in names) for prefix in needs.weights)
+        )
 
     @cached_property
     def spec(self) -> ModelSpec:
@@ -91,9 +94,14 @@ class Checkpoint:
             text_length=self.config.text.max_position_embeddings,
             name=self.name,
             fingerprint=self._fingerprint(),
+            backbone_width=self.config.backbone.hidden_size,
         )
 
     def _fingerprint(self) -> str:
+        own, lineage = self._digest(), self.folder / LINEAGE
+        return str(_read_json(lineage).get(own, own)) if lineage.exists() else own
+
+    def _digest(self) -> str:
         files = [self.folder / "config.json", *self.weight_files]
         # Every byte counts, since fine-tuning may change one small layer.
         return digest(*files, *[self.tokenizer_file] * self.tokenizer_file.exists())
@@ -124,7 +132,7 @@ def _locate(name: str) -> Path:
         return demo.CHECKPOINT
     if name == "random":
         log.info("These weights are random: good for timing, useless for answers.")
-        return build_once(cache_dir("checkpoints", "random-1"), _write_random)
+        return build_once(cache_dir("checkpoints", "random-2"), _write_random)
     path = Path(name).expanduser()
     if path.is_dir() and not (path / "config.json").exists():
         raise CheckpointError(
@@ -182,12 +190,19 @@ def _write_random(folder: Path) -> None:
             tensors[name] = torch.full(shape, float(name.endswith("weight")))
         return tensors[name]
 
-    raw = {"model_type": "sam3"}
-    for stage in STAGES.values():
-        resolve_name(stage.module)(
-            Config.parse(raw), Weights(draw, torch.device("cpu"), torch.float32)
-        )
-    save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
+    raw, shards = {"model_type": "sam3"}, dict[str, str]()
+    config, weights = Config.parse(raw), Weights(draw, torch.device("cpu"), torch.float32)
     (folder / "config.json").write_text(json.dumps(raw))
     for name in ("tokenizer.json", "tokenizer_config.json"):
         shutil.copyfile(demo.CHECKPOINT / name, folder / name)
+    digests = []
+    for number, stages in enumerate((DETECTOR, [x for x in STAGES if x not in DETECTOR]), 1):
+        for stage in stages:
+            resolve_name(STAGES[stage].module)(config, weights)
+        save_file(tensors, folder / (shard := f"model-{number}.safetensors"), {"format": "pt"})
+        shards |= dict.fromkeys(tensors, shard)
+        tensors.clear()
+        index = {"metadata": {}, "weight_map": shards}
+        (folder / "model.safetensors.index.json").write_text(json.dumps(index))
+        digests.append(Checkpoint("random", folder, config)._digest())
+    (folder / LINEAGE).write_text(json.dumps({"format": 1, digests[1]: digests[0]}))

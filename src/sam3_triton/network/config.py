@@ -56,6 +56,21 @@ class HeadConfig:
     roi_size: int = 7  # the geometry encoder's
 
 
+@dataclass(frozen=True)
+class ClickConfig:
+    """The tracker's mask decoder."""
+
+    mlp_dim: int = 2048
+    num_hidden_layers: int = 2
+    num_attention_heads: int = 8
+    attention_downsample_rate: int = 2
+    iou_head_depth: int = 3
+    iou_head_hidden_dim: int = 256
+    dynamic_multimask_via_stability: bool = True
+    dynamic_multimask_stability_delta: float = 0.05
+    dynamic_multimask_stability_thresh: float = 0.98
+
+
 _SAM3_TEXT = {
     "hidden_size": 1024,
     "intermediate_size": 4096,
@@ -75,6 +90,7 @@ class Config:
     fusion: HeadConfig
     queries: HeadConfig
     masks: HeadConfig
+    clicks: ClickConfig
 
     @classmethod
     def parse(cls, raw: dict[str, Any]) -> "Config":
@@ -83,7 +99,7 @@ class Config:
             raise CheckpointError(
                 f"config.json has model_type {raw.get('model_type')!r}, not 'sam3' or 'sam3_video'"
             )
-        raw = raw.get("detector_config") or raw
+        tracker, raw = raw.get("tracker_config") or {}, raw.get("detector_config") or raw
         vision = raw.get("vision_config") or {}
         scales = vision.get("scale_factors") or [4, 2, 1, 0.5]
         if scales[:-1] != [4, 2, 1]:
@@ -97,7 +113,13 @@ class Config:
             fusion=_fill(HeadConfig, raw.get("detr_encoder_config") or {}),
             queries=_fill(HeadConfig, raw.get("detr_decoder_config") or {}),
             masks=_fill(HeadConfig, raw.get("mask_decoder_config") or {}),
+            clicks=_fill(ClickConfig, tracker.get("mask_decoder_config") or {}),
         )
+
+
+def tensor_name(key: str) -> str:
+    """Without the Hub's prefix, or the one that transformers doubles in a model that it made."""
+    return key.removeprefix("detector_model.").replace("tracker_model." * 2, "tracker_model.")
 
 
 def _fill(kind: type[T], raw: dict[str, Any]) -> T:

@@ -61,11 +61,17 @@ class Norm(nn.Module):
 
 
 class Conv3x3(nn.Module):
-    def __init__(self, w: Weights, width: int) -> None:
+    def __init__(self, w: Weights, width: int, then: tuple[Weights, int] | None = None) -> None:
+        """`then` is a 1 x 1 convolution to fold into it, and the factor by which that narrows."""
         super().__init__()
-        weight = w.read("weight", width, width, 3, 3)
-        self.weight = nn.Buffer(weight.contiguous(memory_format=torch.channels_last))
-        self.bias = nn.Buffer(w.read("bias", width))
+        weight, bias = w.exact.read("weight", width, width, 3, 3), w.exact.read("bias", width)
+        if then:
+            after, outputs = then[0].exact, width // then[1]
+            mix = after.read("weight", outputs, width, 1, 1).flatten(1)
+            weight = (mix @ weight.flatten(1)).view(outputs, width, 3, 3)
+            bias = mix @ bias + after.read("bias", outputs)
+        self.weight = nn.Buffer(weight.to(w.dtype).contiguous(memory_format=torch.channels_last))
+        self.bias = nn.Buffer(bias.to(w.dtype))
 
     def forward(self, x: Tensor) -> Tensor:
         return ops.conv3x3(x, self.weight, self.bias)

@@ -119,7 +119,9 @@ class PyramidLevel(nn.Module):
     of them and the 1 x 1 convolution after it are multiplied out into a single layer.
     """
 
-    def __init__(self, config: Config, w: Weights, steps: int) -> None:
+    def __init__(
+        self, config: Config, w: Weights, steps: int, then: tuple[Weights, int] | None = None
+    ) -> None:
         super().__init__()
         channels = config.backbone.hidden_size
         outputs = channels >> steps
@@ -136,7 +138,7 @@ class PyramidLevel(nn.Module):
             activation = None if step == last else "gelu"
             layers.append(Linear(weight.to(w.dtype), bias.to(w.dtype), activation))
         self.layers = nn.ModuleList(layers)
-        self.smooth = Conv3x3(w / "proj2", config.width)
+        self.smooth = Conv3x3(w / "proj2", config.width, then)
         self.grid, self.steps, self.width = config.backbone.grid, steps, config.width
 
     def forward(self, x: Tensor) -> Tensor:
@@ -174,5 +176,6 @@ class VisionEncoder(nn.Module):
         self.backbone = Backbone(config.backbone, weights / "vision_encoder.backbone")
         self.neck = Neck(config, weights / "vision_encoder.neck")
 
-    def forward(self, images: Tensor) -> tuple[Tensor, ...]:
-        return self.neck(self.backbone(images))
+    def forward(self, images: Tensor, all_outputs: bool = False) -> tuple[Tensor, ...]:
+        tokens = self.backbone(images)
+        return *self.neck(tokens), *[tokens] * all_outputs

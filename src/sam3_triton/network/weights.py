@@ -9,9 +9,15 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from sam3_triton.errors import CheckpointError
+from sam3_triton.network.config import tensor_name
 
 Source = Callable[[str, tuple[int, ...]], Tensor]
 DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
+# One matrix in Meta's model. Releases of transformers that tie the two save it once.
+_TIED = (
+    "tracker_model.shared_image_embedding.positional_embedding",
+    "tracker_model.prompt_encoder.shared_embedding.positional_embedding",
+)
 
 
 @dataclass(frozen=True)
@@ -44,7 +50,10 @@ def safetensors_source(files: Iterable[Path]) -> Source:
         except (OSError, SafetensorError) as error:
             raise CheckpointError(f"cannot read {path}: {error}") from None
         for key in file.keys():  # noqa: SIM118 (not a dict)
-            places[key.removeprefix("detector_model.")] = (file, key)
+            places[tensor_name(key)] = (file, key)
+    for name, twin in (_TIED, _TIED[::-1]):
+        if twin in places:
+            places.setdefault(name, places[twin])
 
     def read(name: str, shape: tuple[int, ...]) -> Tensor:
         if name not in places:

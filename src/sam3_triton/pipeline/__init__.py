@@ -2,6 +2,7 @@
 
 import copy
 import io
+import os
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
@@ -14,7 +15,7 @@ from PIL import Image
 
 from sam3_triton import images
 from sam3_triton.contract import TASKS
-from sam3_triton.deployment import Deployment
+from sam3_triton.deployment import CLICKED_IMAGES, IMAGE_CACHE_MB, Deployment
 from sam3_triton.detections import Detections
 from sam3_triton.errors import Unsupported
 from sam3_triton.limits import Limits
@@ -39,17 +40,23 @@ class Pipeline(Segmenter):
         limits: Limits = Limits(),
         *,
         split: bool = False,
-        image_cache_mb: float = 256,
+        image_cache_mb: float = IMAGE_CACHE_MB,
+        clicked_images: int = CLICKED_IMAGES,
+        secret: bytes = b"",
     ) -> None:
+        """Pipelines that share a `secret` give an image the same id."""
         self.runner, self.deployment, self.limits, self._split = runner, deployment, limits, split
         # Each call into PyTorch gives up the GIL, so threads that queue GPU work side by side
         # spend their time waking each other. They take turns, but never while they wait.
         self._turn = threading.Lock() if runner.only_queues else nullcontext()
-        self._images = ImageEncoder(runner, deployment.spec.image_size, image_cache_mb)
         self._handlers: dict[str, Handler] = {
-            task: resolve_name(TASKS[task].handler)(runner, deployment, self._turn)
+            task: resolve_name(TASKS[task].handler)(runner, deployment, self._turn, clicked_images)
             for task in deployment.tasks
         }
+        backbone = any(handler.needs_backbone for handler in self._handlers.values())
+        self._images = ImageEncoder(
+            runner, deployment.spec.image_size, image_cache_mb, secret or os.urandom(32), backbone
+        )
         self._lanes = Lanes(runner.device)
 
     def segment(
@@ -95,7 +102,7 @@ class Pipeline(Segmenter):
         handler = self._handlers.get(request.task)
         if not (self.runner.only_queues and handler and handler.is_quick(request)):
             return False
-        return preprocess.is_quick(request.image, self.runner.device)
+        return bool(request.image_id) or preprocess.is_quick(request.image, self.runner.device)
 
     def warm_up(self) -> None:
         """Send one request down each path, so that no user's request pays for a first use."""
@@ -120,24 +127,30 @@ class Pipeline(Segmenter):
     def _job(self, request: Request) -> Job:
         watch = Stopwatch(self.runner.device)
         if handler := self._handlers.get(request.task):
-            return handler.job_type(request, watch)
+            return handler.job_type(request, watch, needs_backbone=handler.needs_backbone)
         lacking = [x for x in TASKS[request.task].stages if x not in self.deployment.stages]
         message = (
             f"this model cannot {request.task}: it lacks {' and '.join(lacking)}. "
-            "Load a checkpoint that has the weights, or export one again"
+            "Load a checkpoint that has their weights, such as facebook/sam3, or export and "
+            "build again from one"
         )
         return Job(request, watch, [Unsupported(message)])
 
     def _look_up(self, job: Job) -> None:
-        self._handlers[job.request.task].look_up(job, self.limits)
-        self._images.look_up(job, self.limits)
+        handler = self._handlers[job.request.task]
+        handler.look_up(job, self.limits)
+        self._images.name(job)
+        if job.image_id:
+            handler.recall(job)
+        if not job.features:
+            self._images.look_up(job, self.limits)
 
     def _encode(self, jobs: list[Job], lane: Lane) -> None:
         """Leaves each job with its features, or with its error."""
         for job in jobs:
             attempt(self._look_up, job)
         unencoded = [job for job in jobs if job.unencoded and not job.outcome]
-        unseen = [job for job in jobs if not job.pyramid and not job.outcome]
+        unseen = [job for job in jobs if not job.features and not job.outcome]
 
         def encode_prompts() -> None:
             for task, handler in self._handlers.items():
@@ -157,4 +170,4 @@ class Pipeline(Segmenter):
         handler.remember(job)
         self._images.remember(job)
         found.timings.update(job.watch.read())
-        job.outcome.append(found)
+        job.outcome.append(replace(found, image_id=job.image_id) if job.kept else found)

@@ -14,12 +14,12 @@ from sam3_triton import selection
 from sam3_triton.contract import DECODER, GEOMETRY
 from sam3_triton.deployment import Deployment
 from sam3_triton.detections import Detections
-from sam3_triton.errors import InvalidInput, ServerError
+from sam3_triton.errors import InvalidInput
 from sam3_triton.exemplars import Exemplar
 from sam3_triton.limits import Limits
 from sam3_triton.masks.rle import Packed
 from sam3_triton.pipeline import mask_rle, prompting
-from sam3_triton.pipeline.job import Handler, Job
+from sam3_triton.pipeline.job import Handler, Job, finite
 from sam3_triton.pipeline.mask_rle import EarlyMasks, encode_as_bytes, encode_masks
 from sam3_triton.pipeline.phrases import Phrases, Texts
 from sam3_triton.pipeline.tokenizer import Tokenizer
@@ -52,9 +52,13 @@ class Detect(Handler):
     job_type = DetectJob
 
     def __init__(
-        self, runner: Runner, deployment: Deployment, turn: AbstractContextManager[object]
+        self,
+        runner: Runner,
+        deployment: Deployment,
+        turn: AbstractContextManager[object],
+        kept_images: int,
     ) -> None:
-        super().__init__(runner, deployment, turn)
+        super().__init__(runner, deployment, turn, kept_images)
         self._spec = deployment.spec
         self._phrases = Phrases(runner, Tokenizer(deployment.tokenizer, self._spec.text_length))
         self.caches = {"text": self._phrases.cache}
@@ -155,10 +159,10 @@ class Detect(Handler):
         with self._turn:
             with job.watch("geometry"):
                 geometry = prompting.encode_geometry(
-                    self._runner, prompts, job.pyramid, job.size, job.geometry
+                    self._runner, prompts, job.features, job.size, job.geometry
                 )
             text = [job.texts.tokens[job.texts.ids[index]] for index in chunk]
-            inputs = job.pyramid | prompting.join(text, geometry)
+            inputs = job.features | prompting.join(text, geometry)
             masks = request.masks or _compares_masks(job)
             painted = min(_most(job) or self._usual_masks, self._spec.queries) if masks else 1
             wanted = [*_SCORING, *["pred_masks"] * masks, *["semantic_seg"] * request.semantic]
@@ -237,7 +241,7 @@ class Detect(Handler):
         for prompts in prompting.chunks(job.prompts):
             with self._turn:
                 geometry = prompting.encode_geometry(
-                    self._runner, prompts, job.pyramid, job.size, job.geometry
+                    self._runner, prompts, job.features, job.size, job.geometry
                 )
             yield from map(self._exemplar, (prompt.label for prompt in prompts), geometry)
 
@@ -293,11 +297,7 @@ class _Reading:
     def result(self, width: int, height: int) -> tuple[selection.Floats, selection.Floats]:
         """Scores [prompts, queries], and boxes in pixels."""
         scale = np.array([width, height, width, height], np.float32)
-        values, first, last = self._values.wait().numpy(), 4 * self._queries, 5 * self._queries
-        if not np.isfinite(values).all():  # every comparison would fail: an empty answer
-            raise ServerError(
-                "the model gave numbers that are not finite. "
-                "Run `sam3 verify`, or use --precision fp32"
-            )
+        values = finite(self._values.wait().numpy())
+        first, last = 4 * self._queries, 5 * self._queries
         boxes = values[:, :first].reshape(len(values), -1, 4).clip(0, 1) * scale
         return selection.score(values[:, first:last], values[:, last : last + 1]), boxes

@@ -6,7 +6,9 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from sam3_triton.deployment import Deployment
@@ -26,25 +28,35 @@ class Job:
     watch: Stopwatch
     outcome: list[Detections | Exception] = field(default_factory=list)  # the first is the answer
     unencoded: bool = False  # whether its handler has something to `encode`
-    image_key: Any = None  # set where the features are to be cached
+    needs_backbone: bool = False
+    image_id: str = ""  # set where the features are to be cached
+    kept: bool = False  # whether a cache has them
     jpeg: GpuJpeg | None = None
     image: ModelInput | None = None
     size: tuple[int, int] = (0, 0)  # width and height of the upright image
-    pyramid: dict[str, Tensor] = field(default_factory=dict)
-    derived: dict[str, Any] = field(
-        default_factory=dict
-    )  # from the image alone, and cached with it
+    features: dict[str, Tensor] = field(default_factory=dict)  # the pyramid, or its task's own
+    pyramid: dict[str, Tensor] = field(default_factory=dict)  # set where it is new
+    backbone: Tensor | None = None
+    derived: dict[str, Any] = field(default_factory=dict)  # from the image, and cached with it
 
 
 class Handler(ABC):
     """A task's part of the pipeline. Threads share one."""
 
     job_type: ClassVar[type[Job]] = Job
+    needs_backbone: ClassVar[bool] = False
 
     def __init__(
-        self, runner: Runner, deployment: Deployment, turn: AbstractContextManager[object]
+        self,
+        runner: Runner,
+        deployment: Deployment,
+        turn: AbstractContextManager[object],
+        kept_images: int,
     ) -> None:
-        """`turn` is to be held while work is queued for the GPU."""
+        """`turn` is to be held while work is queued for the GPU.
+
+        A task that has features of its own may keep those of `kept_images`.
+        """
         self._runner, self._deployment, self._turn = runner, deployment, turn
         self.caches: Mapping[str, Cache[Any]] = {}
 
@@ -54,6 +66,9 @@ class Handler(ABC):
 
     def look_up(self, job: Any, limits: Limits) -> None:  # noqa: B027
         """Check the request, and ask any caches, before its image is read."""
+
+    def recall(self, job: Any) -> None:  # noqa: B027
+        """Give the job its size and the task's own features, if those of its image are kept."""
 
     def encode(self, *jobs: Any) -> None:  # noqa: B027
         """What needs no image. It runs beside the vision pass."""
@@ -68,6 +83,15 @@ class Handler(ABC):
     def examples(self, jpeg: bytes, png: bytes) -> Sequence[Request]:
         """Requests about these small pictures that go down each of its paths."""
         return ()
+
+
+def finite(values: NDArray[np.float32]) -> NDArray[np.float32]:
+    """Every comparison with NaN would fail, and give an empty answer."""
+    if not np.isfinite(values).all():
+        raise ServerError(
+            "the model gave numbers that are not finite. Run `sam3 verify`, or use --precision fp32"
+        )
+    return values
 
 
 def attempt(step: Callable[..., None], *jobs: Job) -> None:

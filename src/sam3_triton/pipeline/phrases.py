@@ -5,13 +5,13 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from sam3_triton.contract import TEXT
-from sam3_triton.pipeline.caches import Cache, own
+from sam3_triton.pipeline.caches import Cache, bytes_in, own
 from sam3_triton.pipeline.prompting import Ids, Tokens, chunks
 from sam3_triton.pipeline.tokenizer import Tokenizer
 from sam3_triton.prompts import Prompt
 from sam3_triton.runners.base import Runner
 
-CACHE_MB = 32
+CACHE_BYTES = 32_000_000
 WITHOUT_TEXT = "visual"  # what the model was trained to read beside boxes alone
 
 
@@ -28,7 +28,7 @@ class Phrases:
     def __init__(self, runner: Runner, tokenizer: Tokenizer) -> None:
         self._runner, self._tokenizer = runner, tokenizer
         self._ids = lru_cache(1024)(tokenizer.ids)
-        self.cache: Cache[Tokens] = Cache(CACHE_MB)
+        self.cache: Cache[Tokens] = Cache(CACHE_BYTES)
 
     def look_up(self, prompts: Sequence[Prompt], use_cache: bool) -> Texts:
         tokenize = self._ids if use_cache else self._tokenizer.ids
@@ -54,4 +54,4 @@ class Phrases:
 
     def remember(self, texts: Texts) -> None:
         for phrase in texts.new if texts.keep else ():
-            self.cache.put(phrase, texts.tokens[phrase], texts.tokens[phrase])
+            self.cache.put(phrase, texts.tokens[phrase], bytes_in(*texts.tokens[phrase]))

@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-import xxhash
 from PIL import Image
 from torch import Tensor
 
@@ -36,15 +35,6 @@ class ModelInput(NamedTuple):
 def to_model_input(image: Image.Image, size: int) -> Tensor:
     resized = np.array(image.resize((size, size), Image.Resampling.BILINEAR))
     return (torch.from_numpy(resized).permute(2, 0, 1)[None] / 127.5 - 1).contiguous()
-
-
-def content_key(image: Any) -> tuple[Any, ...] | None:
-    """None for pixels on the GPU, where fetching them to hash would undo their point."""
-    if isinstance(image, bytes):
-        return (xxhash.xxh3_128_digest(image),)
-    if isinstance(image, Tensor) and image.is_cuda:
-        return None
-    return (xxhash.xxh3_128_digest(np.ascontiguousarray(image).data), *image.shape)
 
 
 def is_quick(image: Any, device: torch.device) -> bool:

@@ -5,7 +5,7 @@ is copied four more times.
 """
 
 import json
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import fields
 from typing import Any
 
@@ -15,6 +15,7 @@ from sam3_triton.contract import DETECT, TASKS, TensorSpec
 from sam3_triton.detections import COLUMNS, Detections
 from sam3_triton.errors import InvalidInput, Unsupported
 from sam3_triton.exemplars import Exemplar
+from sam3_triton.hints import Hints, Point, as_objects, check_click_count
 from sam3_triton.limits import Limits
 from sam3_triton.masks import rle
 from sam3_triton.prompts import Box, Prompt, as_prompts
@@ -99,7 +100,7 @@ def _tensor(data: bytes) -> Any:
 def _as_json(value: Any) -> Any:
     if isinstance(value, Prompt):
         return vars(value)
-    if isinstance(value, Box):
+    if isinstance(value, Box | Point):
         return list(vars(value).values())
     if isinstance(value, Exemplar):
         return value.to_json()
@@ -125,4 +126,15 @@ def _read_prompts(given: list[Any], limits: Limits, version: Any) -> tuple[Promp
     return as_prompts(prompts)
 
 
-_READERS = {"prompts": _read_prompts}  # for each field that is no option
+def _read_objects(given: list[Any], limits: Limits, version: Any) -> tuple[Hints, ...]:
+    limits.check_object_count(len(given))
+    for number, own in enumerate(given, 1):
+        check_click_count(number, sum(len(hint) == 3 for hint in own))
+    return as_objects([[(Point if len(x) == 3 else Box)(*x) for x in own] for own in given])
+
+
+_READERS: dict[str, Callable[[Any, Limits, Any], Any]] = {  # for each field that is no option
+    "prompts": _read_prompts,
+    "objects": _read_objects,
+    "image_id": lambda given, *_: given,
+}

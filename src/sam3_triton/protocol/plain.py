@@ -4,16 +4,17 @@ Every tensor has a leading axis of 1, which `dims` leaves out, as Triton's confi
 """
 
 import json
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import fields
 from typing import Any
 
 import numpy as np
 
-from sam3_triton.contract import DETECT, TASKS, TensorSpec
+from sam3_triton.contract import DETECT, MAX_CLICKS, TASKS, TensorSpec
 from sam3_triton.detections import COLUMNS, Detections
 from sam3_triton.errors import InvalidInput, Unsupported
 from sam3_triton.exemplars import Exemplar
+from sam3_triton.hints import Hint, Hints, Point, as_objects
 from sam3_triton.limits import Limits
 from sam3_triton.masks import rle
 from sam3_triton.prompts import Box, Prompt, as_prompts
@@ -22,7 +23,8 @@ from sam3_triton.request import Request, options_of, request_type
 
 _TYPES = {bool: "bool", int: "int32", float: "float32"}
 _OF_ALL_TASKS = (
-    TensorSpec("image", "uint8", ("bytes",)),
+    TensorSpec("image", "uint8", ("bytes",), optional=True),
+    TensorSpec("image_id", "object", (1,), optional=True),
     TensorSpec("image_shape", "int32", ("two_or_none",), optional=True),
     TensorSpec("task", "object", (1,), optional=True),
 )
@@ -34,15 +36,23 @@ _PROMPTS = (
     TensorSpec("prompt_exemplars", "object", ("prompts",), optional=True),
     TensorSpec("conf", "float32", ("one_or_prompts",), optional=True),  # in place of the option
 )
+_OBJECTS = (
+    TensorSpec("object_points", "float32", ("points", 2), optional=True),
+    TensorSpec("object_point_labels", "int32", ("points",), optional=True),
+    TensorSpec("object_point_indexes", "int32", ("points",), optional=True),
+    TensorSpec("object_boxes", "float32", ("boxes", 4), optional=True),
+    TensorSpec("object_box_indexes", "int32", ("boxes",), optional=True),
+)
 OUTPUTS = (
     TensorSpec("image_size", "int32", (2,)),
     *(TensorSpec(x.tensor, x.kind if x.is_array else "object", x.dims) for x in COLUMNS.values()),
 )
 
 
-def inputs(tasks: Iterable[str] = (DETECT,)) -> list[TensorSpec]:
+def inputs() -> list[TensorSpec]:
+    """Of every task, so that a model which lacks one can say so itself."""
     found = {tensor.name: tensor for tensor in _OF_ALL_TASKS}
-    for kind in map(request_type, tasks):
+    for kind in map(request_type, TASKS):
         for item in fields(kind):
             found |= {x.name: x for x in _READERS[item.name][0]} if item.name in _READERS else {}
         for x in options_of(kind).values():
@@ -52,8 +62,8 @@ def inputs(tasks: Iterable[str] = (DETECT,)) -> list[TensorSpec]:
 
 def decode_request(tensors: Mapping[str, Any], limits: Limits = Limits()) -> Request:
     """Read what any client sent. `image` may be a torch tensor on the GPU."""
-    if "image" not in tensors:  # Triton only counts the inputs, where some are optional
-        raise InvalidInput("the request has no input named image")
+    if not tensors.keys() & {"image", "image_id"}:
+        raise InvalidInput("the request has no input named image, or image_id")
     for name, tensor in tensors.items():
         if tensor.shape[0] != 1:
             raise InvalidInput(
@@ -64,19 +74,23 @@ def decode_request(tensors: Mapping[str, Any], limits: Limits = Limits()) -> Req
     task = given.pop("task", [DETECT.encode()])[0].decode(errors="replace")
     if task not in TASKS:
         raise Unsupported(f"task is {task[:40]!r}; this server knows {', '.join(TASKS)}")
-    image = read_image(given.pop("image"), [int(side) for side in given.pop("image_shape", ())])
+    data, shape = given.pop("image", np.empty(0, np.uint8)), given.pop("image_shape", ())
+    image = read_image(data, [int(side) for side in shape])
     kind = request_type(task)
-    values: dict[str, Any] = {}
-    for name in _READERS.keys() & {item.name for item in fields(kind)}:
-        specs, read = _READERS[name]
-        values[name] = read({x.name: given.pop(x.name) for x in specs if x.name in given}, limits)
+    values: dict[str, Any] = {"image_id": given.pop("image_id", [b""])[0].decode(errors="replace")}
+    parts = {
+        name: {x.name: given.pop(x.name) for x in _READERS[name][0] if x.name in given}
+        for name in _READERS.keys() & {item.name for item in fields(kind)}
+    }
     for name, option in options_of(kind).items():
         if option.tensor in given:
             value = given.pop(option.tensor)[0]
             values[name] = (value or None) if option.kind is int else value
-    if given:
-        raise Unsupported(f"the task {task} takes no {next(iter(given))}")
-    return kind(image, **values)
+    if others := [name for name, tensor in given.items() if len(tensor)]:
+        raise Unsupported(f"the task {task} takes no {others[0]}; `task` names another")
+    return kind(
+        image, **values, **{name: _READERS[name][1](x, limits) for name, x in parts.items()}
+    )
 
 
 def encode_answer(found: Detections) -> Arrays:
@@ -104,6 +118,8 @@ def read_image(data: Any, shape: Sequence[int]) -> Any:
 def _as_bytes(kind: str, value: Any) -> Sequence[bytes | memoryview]:
     if kind == "masks":
         return rle.as_bytes(value or ())
+    if kind == "name":
+        return [value.encode()]
     if kind == "json":
         return [json.dumps(value).encode()]
     return [(item.to_json() if kind == "exemplars" else item).encode() for item in value]
@@ -144,6 +160,32 @@ def _read_prompts(given: Mapping[str, Any], limits: Limits) -> tuple[Prompt, ...
     return as_prompts(map(Prompt, texts, boxes, thresholds, exemplars))
 
 
+def _read_objects(given: Mapping[str, Any], limits: Limits) -> tuple[Hints, ...]:
+    points = given.get("object_points", np.empty((0, 2)))
+    boxes = given.get("object_boxes", np.empty((0, 4)))
+    if (count := len(points) + len(boxes)) > limits.max_prompts * (MAX_CLICKS + 1):
+        raise InvalidInput(
+            f"the request has {count:,} hints; the limit is {limits.max_prompts} objects, "
+            f"each with {MAX_CLICKS} clicks and a box"
+        )
+    labels = _one_each(given, "object_point_labels", len(points), "point", default=1)
+    if wrong := set(labels) - {0, 1}:
+        raise InvalidInput(
+            f"object_point_labels has {min(wrong)}; use 1 (positive) or 0 (negative)"
+        )
+    owners = _one_each(given, "object_point_indexes", len(points), "point", default=0)
+    owners += _one_each(given, "object_box_indexes", len(boxes), "box", default=0)
+    if min(owners, default=0) < 0:
+        raise InvalidInput(f"an object's index is {min(owners)}; they count from 0")
+    limits.check_object_count(count := max(owners, default=-1) + 1)
+    hints: list[Hint] = [Point(x, y, z) for (x, y), z in zip(points.tolist(), labels, strict=True)]
+    hints += [Box(*box) for box in boxes.tolist()]
+    objects: list[list[Hint]] = [[] for _ in range(count)]
+    for owner, hint in zip(owners, hints, strict=True):
+        objects[owner].append(hint)
+    return as_objects(objects)
+
+
 def _one_each(given: Mapping[str, Any], name: str, count: int, noun: str, default: Any) -> Any:
     values = given[name].tolist() if name in given else []
     if len(values) <= 1:
@@ -155,4 +197,7 @@ def _one_each(given: Mapping[str, Any], name: str, count: int, noun: str, defaul
     return values
 
 
-_READERS = {"prompts": (_PROMPTS, _read_prompts)}  # for each field that is no option
+_READERS: dict[str, tuple[Sequence[TensorSpec], Callable[[Mapping[str, Any], Limits], Any]]] = {
+    "prompts": (_PROMPTS, _read_prompts),  # one for each of a task's fields that is no option
+    "objects": (_OBJECTS, _read_objects),
+}

@@ -5,11 +5,13 @@ from functools import partial
 from pathlib import Path
 
 from sam3_triton.artifacts.manifest import ANSWERS, WHOLE, WHOLE_ANSWERS
+from sam3_triton.contract import Precision
 from sam3_triton.deployment import Deployment, DeviceChoice
 from sam3_triton.export.bundle import Bundle
 from sam3_triton.host import files
 from sam3_triton.host.cache import build_once, cache_dir
 from sam3_triton.host.gpus import cuda_obstacle
+from sam3_triton.network.checkpoint import Checkpoint
 from sam3_triton.provision.materials import Device
 from sam3_triton.verify import process, verdicts
 
@@ -33,14 +35,25 @@ def answers_for(onnx: Bundle, whole: bool, device: DeviceChoice) -> Path:
         return onnx.tokenizer.with_name(name)
     phrases = onnx.graphs[WHOLE].recipe.prompts if whole else []
     model = (onnx.spec.fingerprint, onnx.spec.image_size, files.digest(onnx.tokenizer))
-    key = files.short_hash(model, phrases, verdicts.circumstances(on_gpu=False))
+    # All that the weights can do: a folder's stages may be written one by one.
+    stages = () if whole else Checkpoint.at(onnx.weights, onnx.spec.image_size).stages
+    key = files.short_hash(model, phrases, stages, verdicts.circumstances(on_gpu=False))
     return (
-        build_once(cache_dir("answers", key), partial(_write, onnx, phrases, device, name)) / name
+        build_once(cache_dir("answers", key), partial(_write, onnx, phrases, stages, device, name))
+        / name
     )
 
 
-def _write(onnx: Bundle, phrases: list[str], device: DeviceChoice, name: str, folder: Path) -> None:
+def _write(
+    onnx: Bundle,
+    phrases: list[str],
+    stages: tuple[str, ...],
+    device: DeviceChoice,
+    name: str,
+    folder: Path,
+) -> None:
     log.info("Asking the reference for its answers, once: they go with the files.")
     place: Device = "cpu" if device == "cpu" or cuda_obstacle() else "cuda"
-    model = Deployment("torch", onnx.spec, place, {}, str(onnx.tokenizer), str(onnx.weights))
+    exact: dict[str, Precision] = dict.fromkeys(stages, "fp32")
+    model = Deployment("torch", onnx.spec, place, exact, str(onnx.tokenizer), str(onnx.weights))
     process.write_answers(folder / name, model, phrases)

@@ -114,7 +114,7 @@ def listing(bundle: Bundle) -> str:
 def _from_weights(
     options: ModelOptions, precision: Precision, what: Sequence[str] | Whole
 ) -> Bundle:
-    require_extra("build", "Exporting", "torch", "safetensors", "xxhash", "onnx", "onnxscript")
+    require_extra("build", "Exporting", "torch", "safetensors", "onnx", "onnxscript")
     checkpoint = Checkpoint.open(options.checkpoint, options.size)
     if isinstance(what, Whole):
         return onnx_files.cached_whole(checkpoint, precision, what.phrases, what.objects)
@@ -124,7 +124,7 @@ def _from_weights(
 
 
 def _from_folder(folder: Path, options: ModelOptions, whole: Whole | None) -> Bundle:
-    require_extra("build", "Building plans", "xxhash", "onnx")
+    require_extra("build", "Building plans", "onnx")
     if whole is not None:
         raise InvalidInput(f"--whole needs the checkpoint's weights, and {folder} has none")
     if not folders.holds_onnx(folder):

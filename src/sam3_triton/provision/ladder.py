@@ -11,7 +11,7 @@ from functools import cached_property
 from pathlib import Path
 
 from sam3_triton import errors
-from sam3_triton.contract import VISION, Precision
+from sam3_triton.contract import DETECTOR, VISION, Precision
 from sam3_triton.deployment import Deployment, ModelOptions
 from sam3_triton.errors import OutOfDisk, OutOfMemory, RuntimeFailed
 from sam3_triton.export.folders import exported_folder
@@ -21,7 +21,7 @@ from sam3_triton.host.gpus import free_memory
 from sam3_triton.network.checkpoint import Checkpoint
 from sam3_triton.outputs import write_text
 from sam3_triton.provision.materials import runtimes_for
-from sam3_triton.verify.report import Report
+from sam3_triton.verify.report import DETECTIONS, OUTCOMES, Report
 from sam3_triton.verify.verdicts import circumstances
 
 FORMAT = 1
@@ -35,6 +35,7 @@ class Attempt:
     options: ModelOptions  # whose runtime is never `auto`
     safer: dict[str, Precision] = field(default_factory=dict)
     change: str = field(default="", compare=False)  # from what was asked for, in words
+    detects_only: bool = False
 
 
 def after_failure(attempt: Attempt, failure: RuntimeFailed) -> list[Attempt]:
@@ -51,7 +52,12 @@ def after_refusal(attempt: Attempt, deployment: Deployment, report: Report) -> l
     other = _other_runtime(attempt)
     safer = _safer(attempt, deployment, report) if deployment.weights else []
     # TensorRT in FP32 is slower than torch in FP16, and its attention takes 7 GB for one tensor.
-    return other + safer if deployment.runtime == "tensorrt" else safer + other
+    steps = other + safer if deployment.runtime == "tensorrt" else safer + other
+    if report.failures and not {x.stage for x in report.failures} & {*DETECTOR, DETECTIONS}:
+        steps.append(
+            Attempt(attempt.options, attempt.safer, "detection alone: it cannot select", True)
+        )
+    return steps
 
 
 def _other_runtime(attempt: Attempt) -> list[Attempt]:
@@ -76,7 +82,8 @@ def _safer(attempt: Attempt, deployment: Deployment, report: Report) -> list[Att
     if not failed:
         # Small errors have added up. The stage with the largest is the likeliest cause.
         ranked = sorted(report.checks, key=lambda check: -(check.value or 0))
-        failed = [check.stage for check in ranked if check.stage in narrow][:1]
+        causes = {x for check in report.failures for x in OUTCOMES.get(check.stage, ())}
+        failed = [check.stage for check in ranked if check.stage in causes & set(narrow)][:1]
     if not failed or not set(failed) <= set(narrow) - set(attempt.safer):
         return []
     # Not BF16: it has FP32's range, but fewer bits than FP16.

@@ -23,7 +23,7 @@ class Runner(ABC):
         """Run one stage on the contract's tensors, at any size within `axis_ranges`.
 
         Inputs may have any float type, strides and device. The result holds at least `outputs`
-        (by default, all that the stage has), belongs to the caller and is valid on the caller's
+        (by default, its `output_names`), belongs to the caller and is valid on the caller's
         current CUDA stream. Threads may call this at the same time.
         """
 

@@ -20,7 +20,7 @@ def call_of(
     outputs: Sequence[str] | None,
 ) -> tuple[Tensors, list[str]]:
     """Every input, since a plan has no optional ones, and the outputs to ask for."""
-    given, wanted = dict(inputs), list(outputs or signature.outputs)
+    given, wanted = dict(inputs), list(outputs or usual_outputs(stage, signature.outputs))
     check_outputs(wanted, signature.outputs)
     for tensor in STAGES[stage].inputs if stage in STAGES else ():
         if tensor.picks and tensor.picks not in wanted:  # a graph computes at least one
@@ -28,6 +28,10 @@ def call_of(
         elif tensor.picks and tensor.name not in given:
             given[tensor.name] = torch.arange(axis_ranges(spec)[str(tensor.dims[0])].max)
     return typed(given, signature.inputs), wanted
+
+
+def usual_outputs(stage: str, there: Collection[str]) -> list[str]:
+    return [name for name in there if stage not in STAGES or name in STAGES[stage].output_names]
 
 
 def check_outputs(wanted: Sequence[str], there: Collection[str]) -> None:

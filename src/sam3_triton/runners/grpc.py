@@ -28,20 +28,25 @@ class GrpcModels(Runner):
             raise InvalidInput(f"stages are called over gRPC: give HOST:PORT, not {url}")
         self._transport = GrpcTransport(address, keys.api_key(), authority(address, None))
         self._timeout = timeout
+        self._configs: dict[str, Any] = {}
         try:
-            self._configs = {
-                name: self._transport.run(self._transport.config(name), timeout) for name in names
-            }
+            for name in names:
+                self._config(name)
         except ServerError:
             raise InvalidInput(
                 f"the server at {url} does not serve the stages; start it with --split"
             ) from None
-        self._signatures = {name: Signature.of(config) for name, config in self._configs.items()}
+
+    def _config(self, stage: str) -> Any:
+        if stage not in self._configs:
+            self._configs[stage] = self._transport.run(self._transport.config(stage), self._timeout)
+        return self._configs[stage]
 
     def run(
         self, stage: str, inputs: Mapping[str, Tensor], outputs: Sequence[str] | None = None
     ) -> dict[str, Tensor]:
-        given, wanted = call_of(stage, self._signatures[stage], self.spec, inputs, outputs)
+        signature = Signature.of(self._config(stage))
+        given, wanted = call_of(stage, signature, self.spec, inputs, outputs)
         arrays = {name: tensor.cpu().numpy() for name, tensor in given.items()}
         call = self._transport.infer(stage, arrays, outputs=wanted)
         results = self._transport.run(call, self._timeout)
@@ -58,7 +63,7 @@ class GrpcModels(Runner):
 
 
 class GrpcRunner(GrpcModels):
-    """The detector's stages, and what their configs say of the model.
+    """Any of its stages, and what the detector's configs say of the model.
 
     >>> with GrpcRunner(split_url) as stages:
     ...     images = torch.zeros(1, 3, stages.spec.image_size, stages.spec.image_size)
@@ -70,7 +75,7 @@ class GrpcRunner(GrpcModels):
         super().__init__(url, DETECTOR, timeout)
         configs = self._configs
         self.max_batch: int = max(configs[VISION].max_batch_size, 1)
-        self.published = is_published(self._signatures[DECODER].inputs)
+        self.published = is_published(Signature.of(configs[DECODER]).inputs)
         self.spec = ModelSpec(
             image_size=_last_axis(configs[VISION], "images"),
             grid=_last_axis(configs[VISION], "fpn_feat_2"),

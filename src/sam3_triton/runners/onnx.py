@@ -56,7 +56,7 @@ class OnnxRunner(Runner):
         if self.device.type == "cuda":  # ONNX Runtime has its own stream, and waits for it
             torch.cuda.current_stream(self.device).synchronize()
         session.run_with_iobinding(binding)
-        return outputs
+        return {name: outputs[name] for name in (*tensors.output_names, *(wanted or ()))}
 
 
 @cache

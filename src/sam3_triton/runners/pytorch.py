@@ -40,4 +40,7 @@ class TorchRunner(Runner):
             names = ("fpn_feat_2", "fpn_pos_2", "prompt_features", "prompt_mask")
             found = module.find(*(given[name] for name in names))  # type: ignore[operator]
             return {name: getattr(found, name) for name in outputs}
+        if set(outputs or ()) - set(STAGES[stage].output_names):
+            results = module(**given, all_outputs=True)
+            return dict(zip(STAGES[stage].all_output_names, results, strict=True))
         return dict(zip(STAGES[stage].output_names, module(**given), strict=True))

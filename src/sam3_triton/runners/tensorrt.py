@@ -61,7 +61,7 @@ class TensorRTRunner(Runner):
             caller.wait_stream(self._stream)
             if not started:
                 raise ServerError(f"TensorRT could not run {stage}:{self._logger.take_errors()}")
-        return results
+        return {name: results[name] for name in (*tensors.output_names, *(outputs or ()))}
 
     def _has_shapes(self, stage: str, results: Tensors) -> bool:
         """TensorRT would write past the end of a buffer that is too small."""

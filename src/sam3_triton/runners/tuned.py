@@ -1,8 +1,8 @@
 """The stage modules on a GPU: our kernels, in CUDA graphs.
 
-Every batch size is captured at the start, and boxes are padded to their limit, so no request
-meets a new shape. The full-resolution parts run one item at a time: they fill the GPU anyway,
-and their memory then does not grow with the batch.
+Every batch size is captured at the start, and boxes and clicks are padded to their limit, so no
+request meets a new shape. The full-resolution parts run one item at a time: they fill the GPU
+anyway, and their memory then does not grow with the batch.
 """
 
 import logging
@@ -15,9 +15,14 @@ from torch import Tensor
 
 from sam3_triton import kernels
 from sam3_triton.contract import (
+    BACKBONE_FEATURES,
+    CLICK_DECODER,
+    CLICK_NECK,
     DECODER,
     GEOMETRY,
     MAX_BOXES,
+    MAX_CLICKS,
+    MAX_OBJECTS,
     MAX_PROMPTS,
     PADDING_LABEL,
     STAGES,
@@ -36,6 +41,7 @@ from sam3_triton.runners.pytorch import load_modules
 log = logging.getLogger(__name__)
 
 Tensors = Mapping[str, Tensor]
+_OBJECTS_AT_ONCE = 2  # each has a copy of the image at the masks' resolution
 
 
 class TunedRunner(Runner):
@@ -80,24 +86,34 @@ def _capture(
         from sam3_triton.kernels.stand_ins import for_generation
 
         stand_ins = for_generation(generation)
-    kinds = {VISION: _Vision, TEXT: _Text, GEOMETRY: _Geometry, DECODER: _Decoder}
-    # cuDNN would otherwise round the inputs of FP32 convolutions to TF32.
-    exact = torch.backends.cudnn.flags(enabled=True, allow_tf32=False)
-    with torch.no_grad(), exact, ops.replaced(stand_ins):
-        return {
-            stage: kinds.get(stage, _Stage)(stage, module, deployment, device, generation)
-            for stage, module in modules.items()
-        }
+    stages: dict[str, _Stage] = {}
+    for stage, module in modules.items():
+        kind = _KINDS.get(stage, _Stage)
+        host = stages.get(kind.guest_of)
+        pool = host.pool if host else GraphPool(device, urgent=stage != VISION)
+        # cuDNN would otherwise round the inputs of FP32 convolutions to TF32.
+        exact = torch.backends.cudnn.flags(enabled=True, allow_tf32=False)
+        with torch.no_grad(), exact, ops.replaced(stand_ins if kind.has_kernels else {}):
+            stages[stage] = kind(stage, module, deployment, device, generation, pool)
+    return stages
 
 
 class _Stage:
     """A stage with no subclass of its own runs as its plain module."""
 
+    guest_of = ""  # the stage whose graphs' memory it works in, if that one is in this process
+    has_kernels = True
+
     def __init__(
-        self, stage: str, module: Any, deployment: Deployment, device: torch.device, generation: int
+        self,
+        stage: str,
+        module: Any,
+        deployment: Deployment,
+        device: torch.device,
+        generation: int,
+        pool: GraphPool,
     ) -> None:
-        self.name, self.generation = stage, generation
-        self.pool = GraphPool(device, urgent=stage != VISION)
+        self.name, self.generation, self.pool = stage, generation, pool
         self.module, self.spec, self.device = module, deployment.spec, device
         self.dtype = DTYPES[deployment.precisions[stage]]
         # The decoder's working memory grows with its batch, so --max-batch bounds that too.
@@ -115,9 +131,17 @@ class _Stage:
     def zeros(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
         return torch.zeros(shape, dtype=dtype or self.dtype, device=self.device)
 
-    def feature_map(self, scale: int = 1) -> Tensor:
+    def feature_map(self, scale: int = 1, narrowing: int = 1) -> Tensor:
         side = self.spec.grid * scale
-        return self.zeros(1, side, side, self.spec.width).permute(0, 3, 1, 2)
+        return self.zeros(1, side, side, self.spec.width // narrowing).permute(0, 3, 1, 2)
+
+    def lasting(self, like: Tensor) -> Tensor:
+        """From the default stream's memory: each stream would hoard what the cache lets go."""
+        layout = torch.channels_last if like.ndim == 4 else torch.contiguous_format
+        with torch.cuda.stream(torch.cuda.default_stream(self.device)):
+            tensor = torch.empty_like(like, memory_format=layout)
+        tensor.record_stream(torch.cuda.current_stream(self.device))
+        return tensor
 
     def capture_batches(self, function: Callable[[int], Any]) -> None:
         sizes = range(self.most, 0, -1)
@@ -139,22 +163,17 @@ class _Vision(_Stage):
     def run(self, inputs: Tensors, outputs: Sequence[str] | None) -> dict[str, Tensor]:
         count = self.count(inputs["images"])
         _fill(self.images[:count], inputs["images"])
-        out = {}
-        for row, tokens in enumerate(self.graphs[count]()):
+        out, backbone = {}, self.graphs[count]()
+        if BACKBONE_FEATURES in (outputs or ()):
+            out[BACKBONE_FEATURES] = self.lasting(backbone).copy_(backbone)
+        for row, tokens in enumerate(backbone):
             self.tokens[0] = tokens
             for level, features in enumerate(self.neck()):
                 name = f"fpn_feat_{level}"
                 if not row:
-                    out[name] = self._lasting(features.expand(count, -1, -1, -1))
+                    out[name] = self.lasting(features.expand(count, -1, -1, -1))
                 out[name][row] = features[0]
         return out | {"fpn_pos_2": self.module.neck.position.expand(count, -1, -1, -1)}
-
-    def _lasting(self, like: Tensor) -> Tensor:
-        """From the default stream's memory: each stream would hoard what the cache lets go."""
-        with torch.cuda.stream(torch.cuda.default_stream(self.device)):
-            tensor = torch.empty_like(like, memory_format=torch.channels_last)
-        tensor.record_stream(torch.cuda.current_stream(self.device))
-        return tensor
 
 
 class _Text(_Stage):
@@ -275,6 +294,55 @@ class _Decoder(_Stage):
             paint(filters, pixels, out)
         else:
             out.copy_(self.module.masks.paint(filters[None], pixels)[0])
+
+
+class _ClickNeck(_Stage):
+    guest_of, has_kernels = DECODER, False
+
+    def capture(self) -> None:
+        self.tokens = self.zeros(1, self.spec.grid**2, self.spec.backbone_width)
+        self.graph = self.pool.capture(lambda: self.module(self.tokens))
+
+    def run(self, inputs: Tensors, outputs: Sequence[str] | None) -> dict[str, Tensor]:
+        _fill(self.tokens, inputs[BACKBONE_FEATURES])
+        levels = (self.lasting(level).copy_(level) for level in self.graph())
+        return dict(zip(STAGES[self.name].output_names, levels, strict=True))
+
+
+class _ClickDecoder(_Stage):
+    guest_of, has_kernels = DECODER, False
+
+    def capture(self) -> None:
+        self.most = _OBJECTS_AT_ONCE
+        self.image = (self.feature_map(4, 8), self.feature_map(2, 4), self.feature_map())
+        self.points = self.zeros(self.most, MAX_CLICKS + 2, 2, dtype=torch.float32)
+        self.labels = self.zeros(self.most, MAX_CLICKS + 2, dtype=torch.int64)
+        self.capture_batches(lambda n: self.module(*self.image, self.points[:n], self.labels[:n]))
+
+    def run(self, inputs: Tensors, outputs: Sequence[str] | None) -> dict[str, Tensor]:
+        count, points = inputs["point_labels"].shape
+        _check(count, 1, MAX_OBJECTS, "objects")
+        _check(points, 1, self.labels.shape[1], "points")
+        for level, buffer in enumerate(self.image):
+            _fill(buffer, inputs[f"click_feat_{level}"])
+        parts = []
+        for start in range(0, count, self.most):
+            size, rows = min(self.most, count - start), slice(start, start + self.most)
+            _fill(self.points.zero_()[:size, :points], inputs["points"][rows])
+            _fill(self.labels.fill_(PADDING_LABEL)[:size, :points], inputs["point_labels"][rows])
+            parts.append([tensor.clone() for tensor in self.graphs[size]()])
+        joined = map(torch.cat, zip(*parts, strict=True)) if parts[1:] else parts[0]
+        return dict(zip(STAGES[self.name].output_names, joined, strict=True))
+
+
+_KINDS: dict[str, type[_Stage]] = {
+    VISION: _Vision,
+    TEXT: _Text,
+    GEOMETRY: _Geometry,
+    DECODER: _Decoder,
+    CLICK_NECK: _ClickNeck,
+    CLICK_DECODER: _ClickDecoder,
+}
 
 
 def _fill(buffer: Tensor, values: Tensor) -> None:

@@ -4,6 +4,7 @@ import hashlib
 import os
 import re
 import shutil
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -13,6 +14,7 @@ from sam3_triton.contract import PIPELINE, STAGES, ModelSpec
 from sam3_triton.deployment import Deployment
 from sam3_triton.errors import InvalidInput
 from sam3_triton.host.cache import build_once, cache_dir
+from sam3_triton.network.config import BackboneConfig
 from sam3_triton.outputs import put_in_place, write_text
 from sam3_triton.server.shared import settings
 from sam3_triton.server.shared.options import ServeOptions
@@ -69,6 +71,8 @@ def fill(folder: Path, deployment: Deployment) -> None:
     if deployment.runtime != "tensorrt":
         raise InvalidInput("a stock repository holds TensorRT plans; `sam3 serve` runs the others")
     _write(folder, stock_texts(deployment))
+    for stage in STAGES.keys() - set(deployment.stages):
+        _retire(folder / stage)
     tokenizer = {folder / PIPELINE / "1" / _TOKENIZER: Path(deployment.tokenizer)}
     for target, source in (_plans(folder, deployment) | tokenizer).items():
         if not (target.exists() and target.samefile(source)):
@@ -83,7 +87,8 @@ def fill(folder: Path, deployment: Deployment) -> None:
 
 def stock_texts(deployment: Deployment | None = None) -> dict[str, str]:
     """The text files of a stock repository. By default, those of the committed one."""
-    full_size = Deployment("tensorrt", ModelSpec(), "cuda", dict.fromkeys(STAGES, "fp16"), "")
+    spec = ModelSpec(backbone_width=BackboneConfig.hidden_size)
+    full_size = Deployment("tensorrt", spec, "cuda", dict.fromkeys(STAGES, "fp16"), "")
     return _texts(deployment or full_size, ServeOptions(), portable=True)
 
 
@@ -103,6 +108,7 @@ def _texts(
         options.limits,
         options.image_cache_mb,
         options.workers(deployment),
+        options.clicked_images,
     )
     texts = {}
     for name, config in (stages | {PIPELINE: pipeline}).items():
@@ -117,6 +123,15 @@ def _texts(
 def _plans(folder: Path, deployment: Deployment) -> dict[Path, Path]:
     stages = deployment.stages if deployment.runtime == "tensorrt" else ()
     return {folder / stage / "1" / "model.plan": Path(deployment.files[stage]) for stage in stages}
+
+
+def _retire(stage: Path) -> None:
+    """Triton would not start with a stage that has no plan, and would load another model's."""
+    for path in (stage / "config.pbtxt", stage / "1" / "model.plan"):
+        path.unlink(missing_ok=True)
+    for path in (stage / "1", stage):
+        with suppress(OSError):  # whatever else is in it stays
+            path.rmdir()
 
 
 def _write(folder: Path, texts: dict[str, str]) -> None:

@@ -6,7 +6,7 @@ from functools import partial
 import numpy as np
 import torch
 
-from sam3_triton.contract import DECODER, DETECTOR, STAGES, TEXT, VISION
+from sam3_triton.contract import CLICK_DECODER, DECODER, STAGES, TEXT, VISION
 from sam3_triton.detections import Detections
 from sam3_triton.errors import (
     DeadlineExceeded,
@@ -32,7 +32,12 @@ from sam3_triton.verify.reference import StageCall, Tensors
 from sam3_triton.verify.report import DETECTIONS, Bounds, Check
 from sam3_triton.verify.samples import Sample
 
-_TELLING = {VISION: "fpn_feat_2", TEXT: "text_features", DECODER: "pred_logits"}
+_TELLING = {
+    VISION: "fpn_feat_2",
+    TEXT: "text_features",
+    DECODER: "pred_logits",
+    CLICK_DECODER: "click_masks",
+}
 
 
 def stage_checks(
@@ -42,15 +47,14 @@ def stage_checks(
     absent = [x.name for x in STAGES[DECODER].outputs if x.ours_only and published]
 
     def check(stage: str, case: str, call: StageCall) -> list[Check]:
-        got = runner.run(stage, call.inputs)
         wanted = {
             name: x.to(runner.device) for name, x in call.outputs.items() if name not in absent
         }
-        errors = output_errors(got, wanted)
+        errors = output_errors(runner.run(stage, call.inputs, list(wanted)), wanted)
         worst = list(errors)[int(np.argmax(list(errors.values())))]  # NaN, if there is one
         return [Check.of(stage, case, f"error of {worst}", errors[worst], bounds[stage].error)]
 
-    for stage in DETECTOR:
+    for stage in expected.cases["batch 1"]:
         for case, calls in expected.cases.items():
             rows = len(next(iter(calls[stage].outputs.values())))
             label = case if case == "batch 1" else f"batch {rows}"
@@ -95,8 +99,8 @@ def worst_differences(
 def liveliness_checks(expected: Expected) -> Iterator[Check]:
     """A dead stage agrees with itself, so it must also tell the first two inputs apart."""
     for stage, name in _TELLING.items():
-        rows = expected.cases["largest"][stage].outputs[name]
-        if len(rows) > 1:
+        call = expected.cases["largest"].get(stage)
+        if call and len(rows := call.outputs[name]) > 1:
             yield Check(stage, "two inputs", f"{name} must differ", not rows[0].equal(rows[1]))
 
 

@@ -10,7 +10,7 @@ import torch
 from sam3_triton.artifacts.manifest import ANSWERS, answers_beside
 from sam3_triton.client import Client
 from sam3_triton.client.transport import Address
-from sam3_triton.contract import DETECT, DETECTOR
+from sam3_triton.contract import DETECT, SELECT, STAGES, tasks_of
 from sam3_triton.deployment import Deployment
 from sam3_triton.errors import CheckpointError, InvalidInput, SetupError
 from sam3_triton.export.folders import exported_folder
@@ -25,15 +25,16 @@ from sam3_triton.runners.published import PublishedRunner, adapt
 from sam3_triton.verify import checks, stored_answers
 from sam3_triton.verify.expected import Questions, from_reference, from_runner
 from sam3_triton.verify.hosted import opened
-from sam3_triton.verify.report import DETECTIONS, Check, Report, bounds_for
+from sam3_triton.verify.report import DETECTIONS, SELECTIONS, Check, Report, bounds_for
 from sam3_triton.verify.samples import Sample, drawn_scenes, usual_samples
+from sam3_triton.verify.selections import selection_checks
 from sam3_triton.verify.stored_answers import StoredAnswers
 
 _NO_REFERENCE = (
     "There are no weights, and no reference answers for these pictures: name the weights with "
     "`sam3 verify --reference`, or export again."
 )
-_ONLY_DETECTIONS = "Stored answers judge the detections. Each stage is compared only with itself."
+_ONLY_DETECTIONS = "Stored answers judge the final masks. Each stage is compared only with itself."
 _NO_STAGES = "Stages are compared one by one only over gRPC, with TensorRT or --split."
 
 
@@ -56,7 +57,10 @@ def verify_deployment(
         notes.append(_NO_REFERENCE)
         samples = [*drawn_scenes(), *samples]
     samples = source.samples if isinstance(source, StoredAnswers) else samples or usual_samples()
-    questions = Questions(samples, deployment.spec, deployment.tokenizer, deployment.max_batch)
+    selects = _selects(info, source)
+    questions = Questions(
+        samples, deployment.spec, deployment.tokenizer, deployment.max_batch, selects
+    )
 
     expected = None
     if isinstance(source, Checkpoint):
@@ -68,14 +72,18 @@ def verify_deployment(
                 expected = from_runner(questions, runner)
             found += checks.liveliness_checks(expected)
         if isinstance(source, StoredAnswers):
-            expected = expected._replace(answers=list(source.answers), reference="stored")
+            expected = expected._replace(
+                answers=list(source.answers), reference="stored", selections=source.selections
+            )
             notes.append(_ONLY_DETECTIONS)
         bounds, pipeline = bounds_for(info), Pipeline(runner, deployment, image_cache_mb=0)
         found += checks.stage_checks(runner, expected, bounds, deployment.published)
-        found.sort(key=lambda check: DETECTOR.index(check.stage))
+        found.sort(key=lambda check: list(STAGES).index(check.stage))
         found += checks.detection_checks(
             pipeline, samples, expected.answers, bounds[DETECTIONS], runner.device
         )
+        if selects:
+            found += selection_checks(pipeline, samples, expected.selections, bounds[SELECTIONS])
         if source is None and all(check.passed for check in found):
             notes += checks.blindness_note(pipeline, samples[0])
     return _report(info, found, [*notes, *expected.notes], expected.reference)
@@ -105,6 +113,10 @@ def verify_server(
             found += checks.detection_checks(
                 client, source.samples, source.answers, bounds[DETECTIONS], torch.device("cpu")
             )
+            if _selects(info, source):
+                found += selection_checks(
+                    client, source.samples, source.selections, bounds[SELECTIONS]
+                )
             return _report(info, found, notes, "stored")
 
         stages = None
@@ -114,7 +126,9 @@ def verify_server(
             notes.append(_NO_STAGES)
         place = _reference_device(device)
         batch = stages.max_batch if stages else 0
-        questions = Questions(samples, source.spec, str(source.tokenizer_file), batch)
+        questions = Questions(
+            samples, source.spec, str(source.tokenizer_file), batch, _selects(info, source)
+        )
         expected = from_reference(questions, source.folder, place)
         if stages:
             runner = PublishedRunner(stages) if stages.published else stages
@@ -122,11 +136,21 @@ def verify_server(
         found += checks.detection_checks(
             client, samples, expected.answers, bounds[DETECTIONS], torch.device(place)
         )
+        found += selection_checks(client, samples, expected.selections, bounds[SELECTIONS])
     return _report(info, found, [*notes, *expected.notes], expected.reference)
 
 
+def _selects(info: ModelInfo, source: Checkpoint | StoredAnswers | None) -> bool:
+    """Whether the model can, and what it is compared with can too."""
+    if isinstance(source, Checkpoint):
+        return SELECT in info.tasks and SELECT in tasks_of(source.stages)
+    return SELECT in info.tasks and (source is None or bool(source.selections))
+
+
 def _report(info: ModelInfo, found: list[Check], notes: list[str], reference: str | None) -> Report:
-    if unchecked := [task for task in info.tasks if task != DETECT]:
+    checked = [DETECT, *[SELECT] * any(check.stage == SELECTIONS for check in found)]
+    unchecked = [task for task in info.tasks if task not in checked]
+    if unchecked and reference is not None:
         notes = [*notes, f"There is no reference for {' or '.join(unchecked)}."]
     return Report(info, reference is not None and not unchecked, found, notes, reference)
 
@@ -136,9 +160,11 @@ def store_answers(path: Path, model: Deployment, phrases: Sequence[str] = ()) ->
     samples = usual_samples()
     if phrases:
         samples = [sample._replace(prompts=as_prompts(list(phrases))) for sample in samples]
-    questions = Questions(samples, model.spec, model.tokenizer, 0)
+    questions = Questions(samples, model.spec, model.tokenizer, 0, SELECT in model.tasks)
     expected = from_reference(questions, Path(model.weights), model.device)
-    stored_answers.write(path, model.spec, samples, expected.answers)
+    stored_answers.write(
+        path, model.spec, StoredAnswers(samples, expected.answers, expected.selections)
+    )
 
 
 def _reference_device(choice: str) -> Literal["cpu", "cuda"]:

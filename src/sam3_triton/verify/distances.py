@@ -95,7 +95,7 @@ def _relative(name: str, got: Tensor, wanted: Tensor, axes: int) -> Tensor:
     """One error for each index of the first `axes` axes."""
     shape = (*wanted.shape[:axes], -1)
     # A logit of zero is as good as any other, so small ones are judged by their difference.
-    floor = 1.0 if name.endswith("_logits") else 1e-12
+    floor = 1.0 if name.endswith(("_logits", "_scores", "_margin")) else 1e-12
     size = wanted.reshape(shape).norm(dim=-1).clamp(min=floor)
     return (got - wanted).reshape(shape).norm(dim=-1) / size
 
@@ -156,20 +156,33 @@ def _compare(
     ours = _read_masks(found, _PAIRING_SIDE).to(device).flatten(1).float()
     theirs = (_read_logits(wanted["pred_masks"], size, _PAIRING_SIDE) > 0).flatten(1).float()
     shared = ours @ theirs.T
-    overlaps = (shared + 1) / (ours.sum(1, keepdim=True) + theirs.sum(1) - shared + 1)
+    ious = (shared + 1) / (ours.sum(1, keepdim=True) + theirs.sum(1) - shared + 1)
     known = len(theirs)
-    overlaps = F.pad(overlaps, (0, len(scores) - known), value=_UNKNOWN_OVERLAP)
-    queries = pair_up(gaps + edges + 1 - overlaps)
+    ious = F.pad(ious, (0, len(scores) - known), value=_UNKNOWN_OVERLAP)
+    queries = pair_up(gaps + edges + 1 - ious)
     pairs = (list(range(len(found))), queries)
 
     masks = _read_masks(found, _JUDGING_SIDE).to(device)
     paired = torch.tensor(queries, device=device)
     logits = _read_logits(wanted["pred_masks"][paired.clamp(max=known - 1)], size, _JUDGING_SIDE)
-    # Relative, since untrained logits are tiny; capped, since trained ones are huge far outside.
-    margin = (doubt * logits.square().mean((1, 2), keepdim=True).sqrt()).clamp(max=1)
-    sure, inside = (logits.abs() >= margin) & (paired < known)[:, None, None], logits > 0
+    sure, inside = _is_sure(logits, doubt) & (paired < known)[:, None, None], logits > 0
     counts = [(sure & pixels).sum((1, 2)).float() for pixels in (masks & inside, masks | inside)]
     return queries, torch.stack([scores[queries], gaps[pairs], edges[pairs], *counts])
+
+
+def overlaps(found: Detections, logits: Tensor, doubt: float) -> tuple[Tensor, Tensor]:
+    """The pixels that each found mask shares with each of `logits`, and that the two cover."""
+    masks = _read_masks(found, _JUDGING_SIDE)[:, None]
+    logits = _read_logits(logits, (found.height, found.width), _JUDGING_SIDE)
+    sure, inside = _is_sure(logits, doubt), logits > 0
+    return (sure & masks & inside).sum((2, 3)).float(), (sure & (masks | inside)).sum(
+        (2, 3)
+    ).float()
+
+
+def _is_sure(logits: Tensor, doubt: float) -> Tensor:
+    # Relative, since untrained logits are tiny; capped, since trained ones are huge far outside.
+    return logits.abs() >= (doubt * logits.square().mean((1, 2), keepdim=True).sqrt()).clamp(max=1)
 
 
 def _lattice(length: int, most: int) -> np.ndarray:

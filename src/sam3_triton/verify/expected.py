@@ -12,18 +12,34 @@ import numpy as np
 import torch
 from PIL import Image
 
-from sam3_triton.contract import DECODER, DETECTOR, GEOMETRY, TEXT, VISION, ModelSpec, Precision
+from sam3_triton.contract import (
+    BACKBONE_FEATURES,
+    CLICK_DECODER,
+    CLICK_NECK,
+    DECODER,
+    DETECT,
+    GEOMETRY,
+    SELECT,
+    TEXT,
+    VISION,
+    ModelSpec,
+    Precision,
+    stages_of,
+)
 from sam3_triton.deployment import Deployment
 from sam3_triton.errors import SetupError
+from sam3_triton.hints import Hints
 from sam3_triton.pipeline.phrases import WITHOUT_TEXT
 from sam3_triton.pipeline.prompting import box_tensors
+from sam3_triton.pipeline.select import point_tensors
 from sam3_triton.pipeline.tokenizer import Tokenizer
 from sam3_triton.prompts import Prompt
 from sam3_triton.runners.base import Runner
 from sam3_triton.runners.pytorch import TorchRunner
 from sam3_triton.verify import reference
+from sam3_triton.verify.click_reference import TrackerRunner, load_tracker
 from sam3_triton.verify.reference import StageCall, Tensors
-from sam3_triton.verify.samples import Sample, largest_prompts
+from sam3_triton.verify.samples import Sample, largest_objects, largest_prompts
 
 log = logging.getLogger(__name__)
 
@@ -35,6 +51,7 @@ class Questions(NamedTuple):
     spec: ModelSpec
     tokenizer: str
     max_batch: int  # 0 where the stages cannot be called one by one
+    selects: bool = False
 
 
 class Expected(NamedTuple):
@@ -42,6 +59,7 @@ class Expected(NamedTuple):
     answers: list[Tensors]  # the decoder's outputs for each sample's prompts
     reference: str | None = None  # as in a Report
     notes: Sequence[str] = ()
+    selections: Sequence[Tensors] = ()  # the click decoder's outputs for each sample's objects
 
 
 def from_reference(questions: Questions, weights: Path, device: Literal["cpu", "cuda"]) -> Expected:
@@ -53,6 +71,10 @@ def from_reference(questions: Questions, weights: Path, device: Literal["cpu", "
         except SetupError as missing:
             return _from_modules(questions, weights, device)._replace(notes=[f"{missing}."])
         expected = _expect(questions, partial(reference.reference_stages, model))
+        if questions.selects:
+            expected = _with_clicks(
+                expected, questions, TrackerRunner(load_tracker(weights, model))
+            )
         return expected._replace(reference="transformers")
 
     try:
@@ -67,14 +89,16 @@ def from_reference(questions: Questions, weights: Path, device: Literal["cpu", "
 
 def _from_modules(questions: Questions, weights: Path, device: Literal["cpu", "cuda"]) -> Expected:
     """Not independent of what it checks, but it has no kernel, export or rounding of ours."""
-    exact: dict[str, Precision] = dict.fromkeys(DETECTOR, "fp32")
+    stages = stages_of([DETECT, *[SELECT] * questions.selects])
+    exact: dict[str, Precision] = dict.fromkeys(stages, "fp32")
     plain = Deployment("torch", questions.spec, device, exact, questions.tokenizer, str(weights))
     with reference.without_tf32():
-        return from_runner(questions, TorchRunner(plain, DETECTOR))._replace(reference="modules")
+        return from_runner(questions, TorchRunner(plain, stages))._replace(reference="modules")
 
 
 def from_runner(questions: Questions, runner: Runner) -> Expected:
-    return _expect(questions, partial(_own_stages, runner))
+    expected = _expect(questions, partial(_own_stages, runner))
+    return _with_clicks(expected, questions, runner) if questions.selects else expected
 
 
 def _expect(questions: Questions, answer: Callable[[Tensors], Calls]) -> Expected:
@@ -94,6 +118,37 @@ def _expect(questions: Questions, answer: Callable[[Tensors], Calls]) -> Expecte
         cases["largest"] = ask(batch, largest_prompts(first))
     answers = [ask([sample], sample.prompts)[DECODER].outputs for sample in questions.samples]
     return Expected(cases, answers)
+
+
+def _with_clicks(expected: Expected, questions: Questions, runner: Runner) -> Expected:
+    """Each image and each object is run alone, so that no answer can depend on its company."""
+
+    def run(stage: str, inputs: Tensors, outputs: Sequence[str] | None = None) -> StageCall:
+        return StageCall(
+            inputs, {n: x.cpu() for n, x in runner.run(stage, inputs, outputs).items()}
+        )
+
+    def neck(sample: Sample) -> StageCall:
+        pixels = {"images": model_input(sample.image, questions.spec.image_size)[None]}
+        tokens = run(VISION, pixels, [BACKBONE_FEATURES]).outputs[BACKBONE_FEATURES]
+        return run(CLICK_NECK, {BACKBONE_FEATURES: tokens})
+
+    def decode(number: int, objects: Sequence[Hints]) -> StageCall:
+        features, size = necks[number].outputs, samples[number].image.size
+        rows = [run(CLICK_DECODER, features | point_tensors([x], *size)).outputs for x in objects]
+        joined = {name: torch.cat([row[name] for row in rows]) for name in rows[0]}
+        return StageCall(features | point_tensors(objects, *size), joined)
+
+    samples = questions.samples
+    necks = list(map(neck, samples))
+    asked = {"batch 1": samples[0].objects[:1], "largest": largest_objects(samples[0])}
+    for case, calls in expected.cases.items():
+        batch = islice(cycle(necks), len(calls[VISION].inputs["images"]))
+        tokens = torch.cat([call.inputs[BACKBONE_FEATURES] for call in batch])
+        calls[VISION].outputs[BACKBONE_FEATURES] = tokens
+        calls |= {CLICK_NECK: necks[0], CLICK_DECODER: decode(0, asked[case])}
+    selections = [decode(number, sample.objects).outputs for number, sample in enumerate(samples)]
+    return expected._replace(selections=selections)
 
 
 def model_input(image: Image.Image, size: int) -> torch.Tensor:

@@ -7,7 +7,7 @@ from typing import Any, Literal, NamedTuple
 from rich.markup import escape
 from rich.table import Table
 
-from sam3_triton.contract import DETECTOR
+from sam3_triton.contract import DETECT, DETECTOR, SELECT, TASKS
 from sam3_triton.request import ModelInfo
 
 FORMAT = 1
@@ -18,12 +18,14 @@ _REFERENCES = {
     "modules": "our own modules in FP32",
     "stored": "the FP32 answers that were stored with it",
 }
-DETECTIONS = "detections"  # checked after the stages, and reported like one
+# A task's final answers are checked after its stages, and reported like one.
+DETECTIONS, SELECTIONS = "detections", "selections"
+OUTCOMES = {DETECTIONS: TASKS[DETECT].stages, SELECTIONS: TASKS[SELECT].stages}
 
 
 @dataclass(frozen=True)
 class Check:
-    stage: str  # or "detections"
+    stage: str  # or one of OUTCOMES
     case: str
     measure: str
     passed: bool
@@ -118,10 +120,13 @@ BOUNDS = {
 
 
 def bounds_for(info: ModelInfo) -> dict[str, Bounds]:
-    """For each stage, and for the detections, which get the widest of them."""
+    """For each stage, and for each outcome, which gets the widest of its stages'."""
     usual = info.precision if info.precision in BOUNDS else "fp16"
     names = dict.fromkeys(DETECTOR, usual) | info.precisions
     if info.device != "cpu":  # a GPU multiplies FP32 as TF32, which has FP16's ten bits
         names = {stage: "fp16" if name == "fp32" else name for stage, name in names.items()}
     bounds = {stage: BOUNDS[name] for stage, name in names.items()}
-    return bounds | {DETECTIONS: max(bounds.values())}
+    return bounds | {
+        outcome: max(bounds[stage] for stage in stages if stage in bounds)
+        for outcome, stages in OUTCOMES.items()
+    }

@@ -2,6 +2,7 @@
 
 import random
 from collections.abc import Sequence
+from dataclasses import replace
 from importlib.util import find_spec
 from itertools import cycle, islice
 from pathlib import Path
@@ -10,8 +11,9 @@ from typing import NamedTuple
 from PIL import Image, ImageDraw
 
 from sam3_triton import images
-from sam3_triton.contract import MAX_BOXES, MAX_PROMPTS
+from sam3_triton.contract import MAX_BOXES, MAX_CLICKS, MAX_OBJECTS, MAX_PROMPTS
 from sam3_triton.errors import InvalidInput
+from sam3_triton.hints import Hints, Point
 from sam3_triton.prompts import Box, Prompt, as_prompts
 
 MAX_SAMPLES = 16  # the reference's answers to all of them are held at once
@@ -38,6 +40,10 @@ _TALL = (
     ("green", "triangle", 345, 480, 100),
     ("blue", "square", 30, 470, 100),
 )
+_BOXES = [
+    [(x / width, y / height, side / width, side / height) for _, _, x, y, side in objects[:2]]
+    for objects, width, height in ((_WIDE, 640, 480), (_TALL, 480, 640))
+]
 _PHOTOGRAPHS = {"astronaut.png": ("person", "flag"), "coffee.png": ("cup", "spoon")}
 
 
@@ -45,6 +51,17 @@ class Sample(NamedTuple):
     name: str
     image: Image.Image
     prompts: tuple[Prompt, ...]
+
+    @property
+    def objects(self) -> tuple[Hints, ...]:
+        """A click, a box, a box with a click beside it, and two clicks: on the scenes' shapes."""
+        width, height = self.image.size
+        first, second = (
+            Box(x * width, y * height, w * width, h * height)
+            for x, y, w, h in _BOXES[height > width]
+        )
+        one, other = (Point(box.x + box.w / 2, box.y + box.h * 0.9) for box in (first, second))
+        return (one,), (second,), (first, replace(other, positive=False)), (one, other)
 
 
 def drawn_scenes() -> list[Sample]:
@@ -88,6 +105,17 @@ def largest_prompts(sample: Sample) -> tuple[Prompt, ...]:
         x, y, w, h = (uniform(0.05, 0.5) * side for side in (width, height) * 2)
         boxes.append(Box(x, y, w, h, positive=number % 3 != 1))
     return (*islice(cycle(sample.prompts), MAX_PROMPTS - 1), Prompt(sample.prompts[0].text, boxes))
+
+
+def largest_objects(sample: Sample) -> tuple[Hints, ...]:
+    """As many objects as one call takes. The last has a box, and as many clicks as one may."""
+    box, uniform = sample.objects[2][0], random.Random(0).uniform
+    assert isinstance(box, Box)
+    clicks = (
+        Point(box.x + uniform(0.3, 0.7) * box.w, box.y + uniform(0.6, 0.9) * box.h)
+        for _ in range(MAX_CLICKS)
+    )
+    return (*islice(cycle(sample.objects), MAX_OBJECTS - 1), (box, *clicks))
 
 
 def _draw(

@@ -1,7 +1,8 @@
 """The reference's answers as a file, which lets an export or a build be checked without weights.
 
 A safetensors file. For each picture it holds a PNG and, for each prompt, every query's box and
-logit, best first, and the masks of the best.
+logit, best first, and the masks of the best. Where the model selects, it also holds the click
+decoder's outputs for the picture's objects.
 """
 
 import io
@@ -15,9 +16,10 @@ import torch
 from PIL import Image
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
+from torch import Tensor
 
 from sam3_triton.artifacts.manifest import NewerFormat
-from sam3_triton.contract import ModelSpec
+from sam3_triton.contract import CLICK_DECODER, STAGES, ModelSpec
 from sam3_triton.errors import CheckpointError
 from sam3_triton.outputs import replacing
 from sam3_triton.prompts import Box, Prompt
@@ -27,17 +29,22 @@ from sam3_triton.verify.samples import Sample
 
 FORMAT = 1
 _KEPT = ("pred_masks", "pred_boxes", "pred_logits", "presence_logits")
+_CLICKED = STAGES[CLICK_DECODER].output_names
 
 
 class StoredAnswers(NamedTuple):
     samples: Sequence[Sample]
     answers: Sequence[Tensors]
+    selections: Sequence[Tensors] = ()
 
 
-def write(
-    path: Path, spec: ModelSpec, samples: Sequence[Sample], answers: Sequence[Tensors]
-) -> None:
-    tensors: Tensors = {}
+def write(path: Path, spec: ModelSpec, stored: StoredAnswers) -> None:
+    samples, answers, selections = stored
+    tensors: Tensors = {
+        f"{number}.{name}": _halved(tensor) if name == "click_masks" else tensor
+        for number, selection in enumerate(selections)
+        for name, tensor in selection.items()
+    }
     listed = []
     for number, (sample, answer) in enumerate(zip(samples, answers, strict=True)):
         sample.image.save(png := io.BytesIO(), "PNG")
@@ -55,7 +62,7 @@ def find(path: Path, fingerprint: str, size: int) -> StoredAnswers | None:
     """Nothing unless the file is there, and is for this very model."""
     if not path.exists():
         return None
-    samples, answers = [], []
+    samples, answers, selections = [], [], []
     try:
         with safe_open(path, "pt") as file:
             about = json.loads(file.metadata()["sam3"])
@@ -70,19 +77,25 @@ def find(path: Path, fingerprint: str, size: int) -> StoredAnswers | None:
                 ]
                 samples.append(Sample(entry["name"], Image.open(png).copy(), tuple(prompts)))
                 answers.append({name: file.get_tensor(f"{number}.{name}") for name in _KEPT})
-        return StoredAnswers(samples, answers)
+                if f"{number}.{_CLICKED[0]}" in file.keys():  # noqa: SIM118 (not a dict)
+                    selections.append({x: file.get_tensor(f"{number}.{x}") for x in _CLICKED})
+        return StoredAnswers(samples, answers, selections)
     except (SafetensorError, OSError, ValueError, LookupError, TypeError) as error:
         raise CheckpointError(
             f"the reference answers in {path} are damaged ({error}): copy or export them again"
         ) from None
 
 
+def _halved(logits: Tensor) -> Tensor:
+    limit = torch.finfo(torch.float16).max
+    return logits.clamp(-limit, limit).half()
+
+
 def _best_first(answer: Tensors) -> Tensors:
     order = answer["pred_logits"].argsort(dim=1, descending=True, stable=True)
     rows = torch.arange(len(order))[:, None]
-    limit = torch.finfo(torch.float16).max
     return {
-        "pred_masks": answer["pred_masks"][rows, order[:, :BEST]].clamp(-limit, limit).half(),
+        "pred_masks": _halved(answer["pred_masks"][rows, order[:, :BEST]]),
         "pred_boxes": answer["pred_boxes"][rows, order],
         "pred_logits": answer["pred_logits"][rows, order],
         "presence_logits": answer["presence_logits"].clone(),

@@ -1,4 +1,4 @@
-"""A fifth stage and a second task, with an option of its own."""
+"""One more stage and task, with an option of its own."""
 
 from dataclasses import dataclass
 from typing import Annotated
@@ -14,7 +14,7 @@ STAGES["meter"] = StageSpec(
     module="toy_task:Meter",
 )
 TASKS["measure"] = TaskSpec(
-    (VISION, "meter"), "toy_contract:MeasureRequest", "toy_task:Measure", weights="meter."
+    (VISION, "meter"), "toy_contract:MeasureRequest", "toy_task:Measure", weights=("meter.",)
 )
 
 

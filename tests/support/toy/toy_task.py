@@ -16,7 +16,10 @@ class Meter(torch.nn.Module):
 
 class Measure(Handler):
     def answer(self, job):
-        inputs = {"fpn_feat_2": job.pyramid["fpn_feat_2"], "gain": torch.tensor([job.request.gain])}
+        inputs = {
+            "fpn_feat_2": job.features["fpn_feat_2"],
+            "gain": torch.tensor([job.request.gain]),
+        }
         level = self._runner.run("meter", inputs)["level"].cpu().numpy()
         nothing = np.empty((0, 4), np.float32), np.empty(0, np.float32), np.empty(0, np.int32)
         return Detections(*job.size, *nothing, ["level"], level)

@@ -25,7 +25,8 @@ def export(
     precision: options.Precision = "auto",
     device: options.Device = "auto",
     stage: Annotated[
-        list[str] | None, Option(help="vision, text, geometry or decoder. Default: all.")
+        list[str] | None,
+        Option(help="vision, text, geometry, decoder, click-neck or click-decoder. Default: all."),
     ] = None,
     whole: WholeFlag = False,
     prompt: options.Phrases = None,

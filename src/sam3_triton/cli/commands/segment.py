@@ -1,19 +1,11 @@
-import logging
-from pathlib import Path
-from typing import Annotated, Any
+from typing import Any
 
-from typer import Option
-
-from sam3_triton import draw, images, outputs
+from sam3_triton import images
 from sam3_triton.cli import options
-from sam3_triton.errors import InvalidInput
+from sam3_triton.cli.destinations import Destinations
 from sam3_triton.limits import Limits
 from sam3_triton.request import DetectRequest
 from sam3_triton.workflows import tiles
-
-log = logging.getLogger(__name__)
-
-_OWN_LIMITS = "A server has its own limit, which --tile avoids."
 
 
 def segment(
@@ -28,11 +20,9 @@ def segment(
     no_masks: options.NoMasks = False,
     semantic: options.Semantic = False,
     tile: options.Tile = None,
-    output: Annotated[Path | None, Option(help="Draw the result into this picture.")] = None,
-    blur: options.Blur = False,
-    as_json: options.Json = False,
-    max_bytes: Annotated[int, Option(help=f"Of the file. {_OWN_LIMITS}")] = Limits.max_bytes,
-    max_pixels: Annotated[int, Option(help=f"Of the image. {_OWN_LIMITS}")] = Limits.max_pixels,
+    destinations: Destinations = Destinations(),
+    max_bytes: options.MaxBytes = Limits.max_bytes,
+    max_pixels: options.MaxPixels = Limits.max_pixels,
     model: options.Model = options.Model(),
 ) -> None:
     """Find and outline objects in one image."""
@@ -46,10 +36,7 @@ def segment(
         "one_label": one_label,
     }
     # Everything that can be checked is, before a model takes its time to load.
-    if blur and output is None:
-        raise InvalidInput("--blur needs --output, the picture to write")
-    if output is not None:
-        outputs.check_output(output, [image, *(exemplars or ())], outputs.PICTURE_SUFFIXES)
+    destinations.check([image, *(exemplars or ())], has_masks=not no_masks)
     if tile is not None:
         tiles.check_tile(tile)
     data = DetectRequest.of(image, prompts, **asked).image  # read once: it may be a pipe
@@ -60,22 +47,10 @@ def segment(
             images.inspect(data, limits)
         if tile is not None:
             tiles.count_tiles(data, tile, limits)
-        picture = None if output is None else images.load(data, limits)
+        picture = destinations.picture(data, limits)
         with model.open(limits) as segmenter:
             if tile is None:
                 found = segmenter.segment(data, prompts, **asked)
             else:
                 found = tiles.segment_tiled(segmenter, data, prompts, tile, limits=limits, **asked)
-
-    for warning in found.warnings:
-        log.warning("Warning: %s", warning)
-    if as_json:
-        print(found.to_json())
-    else:
-        from sam3_triton.cli.results import print_detections
-
-        print_detections(found)
-    if output is not None and picture is not None:
-        marked = draw.blur(picture, found) if blur else draw.draw(picture, found, semantic=semantic)
-        outputs.save_picture(marked, output)
-        log.info("Wrote %s%s", output, ", with nothing blurred" if blur and not len(found) else "")
+    destinations.send(found, image, picture)

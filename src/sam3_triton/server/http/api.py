@@ -14,7 +14,7 @@ from fastapi.responses import FileResponse, RedirectResponse
 from starlette.exceptions import HTTPException
 
 from sam3_triton.errors import ServerUnavailable
-from sam3_triton.server.http import segment, v2
+from sam3_triton.server.http import v1, v2
 from sam3_triton.server.http.backend import Backend
 from sam3_triton.server.http.infer_body import InferRequest
 from sam3_triton.server.http.intake import Intake
@@ -29,12 +29,12 @@ _ASSETS = ("swagger-ui-bundle.js", "swagger-ui.css", "favicon.png")
 def create_api(backend: Backend) -> FastAPI:
     upstream, intake = Upstream(backend), Intake(backend)
     app = _app(
-        "use POST /v1/segment, or the inference, metadata and health routes of /v2; see /docs",
+        "use POST /v1/segment or /v1/select, or the inference and health routes of /v2; see /docs",
         title="sam3-triton",
         version="1",
         summary="An image and prompts in; labelled boxes, scores and masks out.",
     )
-    app.include_router(segment.routes(backend, upstream, intake))
+    app.include_router(v1.routes(backend, upstream, intake))
     app.include_router(v2.routes(backend, upstream, intake))
     add_docs(app, needs_key=bool(backend.api_key))
     if backend.api_key:

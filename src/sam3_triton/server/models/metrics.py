@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from prometheus_client import CollectorRegistry, Counter, Histogram
 from torch import Tensor
 
-OUTCOMES = ("ok", "invalid", "overloaded", "expired", "stopping", "failed")
+OUTCOMES = ("ok", "invalid", "unknown_image", "overloaded", "expired", "stopping", "failed")
 _SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.015, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10)
 
 

@@ -27,18 +27,20 @@ class TritonPythonModel:
         settings, self._device = instance.set_up(arguments)
         self._settings = settings
         self._metrics, self._heap = Metrics(), Heap()
+        supervision = Supervision.from_environment()
         self._pipeline = Pipeline(
             self._open_runner(),
             settings.deployment,
             settings.limits,
             split=bool(settings.stages),
             image_cache_mb=settings.image_cache_mb,
+            clicked_images=settings.clicked_images,
+            secret=supervision.secret.encode() if supervision else b"",
         )
         self._workers = Workers(settings.in_flight, partial(instance.select, self._device))
         self._warm = False
         if not settings.stages:  # other models can only be called once this one has loaded
             self._warm_up()
-        supervision = Supervision.from_environment()
         self._replies = Replies(self._metrics, supervision)
         self._admission = Admission(
             self._workers,

@@ -20,6 +20,7 @@ from sam3_triton.errors import (
     Sam3Error,
     ServerError,
     ServerUnavailable,
+    UnknownImage,
     to_wire,
 )
 from sam3_triton.host.failures import failure
@@ -31,6 +32,7 @@ from sam3_triton.server.shared.settings import PROBE_ID, Supervision
 
 log = logging.getLogger(__name__)
 _REFUSALS = (
+    (UnknownImage, "unknown_image", "INVALID_ARG"),
     (InvalidInput, "invalid", "INVALID_ARG"),
     (Overloaded, "overloaded", "UNAVAILABLE"),
     (ServerUnavailable, "stopping", "UNAVAILABLE"),

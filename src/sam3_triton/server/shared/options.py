@@ -6,7 +6,7 @@ from typing import Annotated
 
 from typer import Option
 
-from sam3_triton.deployment import Deployment
+from sam3_triton.deployment import CLICKED_IMAGES, IMAGE_CACHE_MB, Deployment
 from sam3_triton.errors import InvalidInput
 from sam3_triton.limits import Limits
 
@@ -27,8 +27,11 @@ class ServeOptions:
     tls_cert: Annotated[Path | None, Option(help="A PEM certificate, for gRPC and HTTP.")] = None
     tls_key: Annotated[Path | None, Option(help="The certificate's PEM key.")] = None
     image_cache_mb: Annotated[
-        int, Option(help="Room for the features of recent images; 0 turns the cache off.")
-    ] = 256
+        int, Option(help="Room for the features of recent images; 0 turns the caches off.")
+    ] = IMAGE_CACHE_MB
+    clicked_images: Annotated[
+        int, Option(help="Images that stay ready for a further click, at 11 MB each.")
+    ] = CLICKED_IMAGES
     in_flight: Annotated[
         int | None, Option(help="Batches that each GPU works on at once. Default: from 2 to 8.")
     ] = None
@@ -61,6 +64,7 @@ class ServeOptions:
             raise InvalidInput("--grpc-port, --http-port and --metrics-port must differ")
         lowest = {
             "image_cache_mb": 0,
+            "clicked_images": 0,
             "in_flight": 1,
             "max_queue": 0,
             "hang_timeout": 1,

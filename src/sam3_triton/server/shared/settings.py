@@ -2,11 +2,13 @@
 
 import json
 import os
+import secrets
 from dataclasses import asdict, dataclass, field, replace
+from functools import partial
 from pathlib import Path
 
 from sam3_triton.artifacts.configs import Signature
-from sam3_triton.deployment import Deployment
+from sam3_triton.deployment import CLICKED_IMAGES, IMAGE_CACHE_MB, Deployment
 from sam3_triton.errors import SetupError
 from sam3_triton.limits import Limits
 
@@ -21,8 +23,9 @@ class Settings:
     deployment: Deployment
     stages: dict[str, Signature] = field(default_factory=dict)  # those that are Triton models
     limits: Limits = field(default_factory=Limits)
-    image_cache_mb: int = 256
+    image_cache_mb: int = IMAGE_CACHE_MB
     in_flight: int = 2
+    clicked_images: int = CLICKED_IMAGES
 
     def to_json(self) -> str:
         return json.dumps({"format": FORMAT, **asdict(self)}, indent=2) + "\n"
@@ -54,6 +57,8 @@ class Supervision:
     triton_metrics_port: int
     max_queue: int
     log_requests: bool
+    # Under it, every GPU gives an image the same id.
+    secret: str = field(default_factory=partial(secrets.token_hex, 32), repr=False)
 
     def to_environment(self) -> dict[str, str]:
         return {SUPERVISION_VARIABLE: json.dumps(asdict(self))}

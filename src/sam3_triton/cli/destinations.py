@@ -1,0 +1,68 @@
+"""What `segment` and `select` do with their answer: print it, and write its pictures."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated
+
+from PIL import Image
+from typer import Option
+
+from sam3_triton import draw, images, outputs
+from sam3_triton.cli import options
+from sam3_triton.cli.results import print_detections
+from sam3_triton.cutouts import Series
+from sam3_triton.detections import Detections
+from sam3_triton.errors import InvalidInput
+from sam3_triton.limits import Limits
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Destinations:
+    output: Annotated[Path | None, Option(help="Draw the result into this picture.")] = None
+    blur: options.Blur = False
+    cutouts: Annotated[
+        Path | None, Option(metavar="DIR", help="Write each object here, as a transparent PNG.")
+    ] = None
+    masks: Annotated[
+        Path | None, Option(metavar="DIR", help="Write each mask here, as a full-size PNG.")
+    ] = None
+    as_json: options.Json = False
+
+    def check(self, inputs: Sequence[Path], has_masks: bool = True) -> None:
+        if self.blur and self.output is None:
+            raise InvalidInput("--blur needs --output, the picture to write")
+        if self.output is not None:
+            outputs.check_output(self.output, inputs, outputs.PICTURE_SUFFIXES)
+        for folder in filter(None, (self.cutouts, self.masks)):
+            outputs.check_folder(folder)
+            if not has_masks:
+                raise InvalidInput("--cutouts and --masks need masks: leave out --no-masks")
+
+    def picture(self, image: images.ImageLike, limits: Limits) -> Image.Image | None:
+        return images.load(image, limits) if self.output or self.cutouts or self.masks else None
+
+    def send(self, found: Detections, name: Path, picture: Image.Image | None) -> None:
+        for warning in found.warnings:
+            log.warning("Warning: %s", warning)
+        if self.as_json:
+            print(found.to_json())
+        else:
+            print_detections(found)
+        if picture is None:
+            return
+        if self.output:
+            marked = (
+                draw.blur(picture, found) if self.blur else draw.draw(picture, found, semantic=True)
+            )
+            outputs.save_picture(marked, self.output)
+            note = ", with nothing blurred" if self.blur and not len(found) else ""
+            log.info("Wrote %s%s", self.output, note)
+        for folder, noun in ((self.cutouts, "cut-out"), (self.masks, "mask")):
+            if folder:
+                series = Series(folder, name, picture, masks=noun == "mask")
+                count = len(series.save(found.labels, found.rles or (), found.prompt_labels))
+                log.info("Wrote %d %s%s to %s", count, noun, "s" * (count != 1), folder)

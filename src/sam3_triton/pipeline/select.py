@@ -1,0 +1,154 @@
+"""The task of outlining each object that clicks or a box point at."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from sam3_triton import hints
+from sam3_triton.contract import (
+    BACKBONE_FEATURES,
+    CLICK_DECODER,
+    CLICK_NECK,
+    MAX_OBJECTS,
+    PADDING_LABEL,
+)
+from sam3_triton.deployment import Deployment
+from sam3_triton.detections import Detections
+from sam3_triton.hints import Hints, Point
+from sam3_triton.limits import Limits
+from sam3_triton.masks import rle
+from sam3_triton.pipeline.caches import Cache
+from sam3_triton.pipeline.job import Handler, Job, finite
+from sam3_triton.pipeline.mask_rle import encode_as_bytes
+from sam3_triton.pipeline.prompting import chunks
+from sam3_triton.prompts import BOX_LABEL, Box
+from sam3_triton.request import SelectRequest
+from sam3_triton.runners.base import Download, Runner, upload
+
+_FEW_OBJECTS = 4
+_TOP_LEFT, _BOTTOM_RIGHT = 2, 3  # labels of a box's corners
+
+Size = tuple[int, int]  # width and height
+
+
+class Select(Handler):
+    needs_backbone = True
+
+    def __init__(
+        self,
+        runner: Runner,
+        deployment: Deployment,
+        turn: AbstractContextManager[object],
+        kept_images: int,
+    ) -> None:
+        super().__init__(runner, deployment, turn, kept_images)
+        # A sixth of the size of the detector's, and never pushed out by images that nobody clicks.
+        self._clicked: Cache[tuple[dict[str, Tensor], Size]] = Cache(kept_images)
+        self.caches = {"click": self._clicked}
+
+    def look_up(self, job: Job, limits: Limits) -> None:
+        limits.check_object_count(len(job.request.objects))
+
+    def recall(self, job: Job) -> None:
+        if kept := self._clicked.get(job.image_id):
+            job.features, job.size = kept
+            job.kept = True
+
+    def answer(self, job: Job) -> Detections:
+        request: SelectRequest = job.request
+        objects = hints.within(request.objects, *job.size)
+        if job.backbone is not None:
+            with self._turn, job.watch("neck"):
+                job.features = self._runner.run(CLICK_NECK, {BACKBONE_FEATURES: job.backbone})
+        scores: list[float] = []
+        masks: list[bytes] = []
+        for chunk in chunks(objects, MAX_OBJECTS):
+            with self._turn, job.watch("decoder"):
+                inputs = job.features | point_tensors(chunk, *job.size)
+                decoded = self._runner.run(CLICK_DECODER, inputs)
+            with job.watch("masks"):
+                some, outlines = read_masks(decoded, chunk, job.size, request.alternatives)
+            scores, masks = scores + some, masks + outlines
+        return as_detections(job.size, len(objects), scores, masks, request.masks)
+
+    def remember(self, job: Job) -> None:
+        if job.image_id:
+            job.kept |= self._clicked.put(job.image_id, (job.features, job.size), 1)
+
+    def is_quick(self, request: SelectRequest) -> bool:
+        return len(request.objects) <= _FEW_OBJECTS
+
+    def examples(self, jpeg: bytes, png: bytes) -> Sequence[SelectRequest]:
+        several: list[Hints] = [(Point(20, 20),), (Box(8, 8, 40, 40), Point(60, 30, False))]
+        return (
+            SelectRequest.of(jpeg, Point(20, 20), use_cache=False),
+            SelectRequest.of(png, several, alternatives=True, use_cache=False),
+        )
+
+
+def point_tensors(objects: Sequence[Hints], width: int, height: int) -> dict[str, Tensor]:
+    """The click decoder's prompt. A box is its two corners."""
+    rows: list[list[tuple[float, float, int]]] = [[] for _ in objects]
+    for row, own in zip(rows, objects, strict=True):
+        for x in own:
+            if isinstance(x, Box):
+                row += [(x.x, x.y, _TOP_LEFT), (x.x + x.w, x.y + x.h, _BOTTOM_RIGHT)]
+            else:
+                row.append((x.x, x.y, x.positive))
+    longest = max(map(len, rows))
+    table = np.array([row + [(0.0, 0.0, PADDING_LABEL)] * (longest - len(row)) for row in rows])
+    return {
+        "points": torch.from_numpy((table[..., :2] / (width, height)).astype(np.float32)),
+        "point_labels": torch.from_numpy(table[..., 2].astype(np.int64)),
+    }
+
+
+def read_masks(
+    decoded: Mapping[str, Tensor], objects: Sequence[Hints], size: Size, alternatives: bool
+) -> tuple[list[float], list[bytes]]:
+    """The scores and run lengths of each object's answer, or of its three alternatives."""
+    logits = decoded["click_masks"]
+    sums = logits.sum((1, 2, 3), dtype=torch.float32)[:, None]
+    parts = torch.cat([decoded["click_scores"], decoded["stability_margin"], sums], 1)
+    values = finite(Download(parts).wait().numpy())
+    pairs = [
+        (row, int(place))
+        for row, (own, (*scores, margin, _)) in enumerate(zip(objects, values, strict=True))
+        for place in _chosen(own, np.array(scores), margin >= 0, alternatives)
+    ]
+    rows, places = upload(torch.tensor(pairs), logits.device).T
+    masks = encode_as_bytes(logits[rows, places], size[1], size[0])
+    return [float(values[pair]) for pair in pairs], list(map(bytes, masks))
+
+
+def _chosen(own: Hints, scores: NDArray[Any], stable: bool, alternatives: bool) -> Sequence[Any]:
+    """The first mask is for hints that leave no doubt, and the other three are guesses."""
+    guesses = list(1 + np.argsort(-scores[1:], kind="stable"))
+    if alternatives:
+        return guesses
+    is_one_click = len(own) == 1 and isinstance(own[0], Point)
+    return guesses[:1] if is_one_click or not stable else [0]
+
+
+def as_detections(
+    size: Size, count: int, scores: Sequence[float], masks: Sequence[bytes], with_masks: bool = True
+) -> Detections:
+    """An object whose mask is empty keeps its row, so that the others keep theirs."""
+    table = np.array(scores, np.float32).reshape(count, -1)
+    boxes = rle.bounds(masks, size[1], size[0])
+    empty = (boxes[:: table.shape[1], 2] == 0).nonzero()[0]
+    return Detections(
+        *size,
+        boxes=boxes,
+        scores=table.ravel(),
+        prompt_indexes=np.arange(count, dtype=np.int32).repeat(table.shape[1]),
+        prompt_labels=[BOX_LABEL] * count,
+        best_scores=table.max(1),
+        rles=[counts.decode("latin-1") for counts in masks] if with_masks else None,
+        warnings=[f"object {row + 1} has an empty mask; give it more hints" for row in empty],
+    )
