@@ -1,4 +1,4 @@
-"""Train the demo checkpoint: transformers' Sam3Model in miniature, on drawn shapes.
+"""Train the demo's detector: transformers' Sam3Model in miniature, on drawn shapes.
 
 The shipped one took a few minutes on one H100. Sizes and the tokenizer are read from it.
 Training stops by the clock, so no two runs give the same weights.
@@ -15,7 +15,7 @@ from demo_scenes import KINDS, PHRASES, Questions, Scenes, ask_about, draw_scene
 from scipy.optimize import linear_sum_assignment
 from torch import Tensor, nn
 from torchvision.ops import box_convert, box_iou, generalized_box_iou_loss
-from transformers import AutoTokenizer, Sam3Config, Sam3Model
+from transformers import AutoTokenizer, Sam3Model, Sam3VideoConfig
 
 from sam3_triton import demo
 
@@ -23,7 +23,7 @@ LEARNING_RATE = 1.2e-3
 
 
 def new_model() -> Sam3Model:
-    model = Sam3Model(Sam3Config.from_pretrained(demo.CHECKPOINT)).float()
+    model = Sam3Model(Sam3VideoConfig.from_pretrained(demo.CHECKPOINT).detector_config).float()
     for module in model.modules():  # the usual 0.02 suits wide layers and starves narrow ones
         if isinstance(module, nn.Linear | nn.Conv2d | nn.ConvTranspose2d | nn.Embedding):
             module.reset_parameters()

@@ -1,4 +1,4 @@
-"""Each stage against transformers' `Sam3Model`."""
+"""Each stage against transformers' `Sam3Model` and `Sam3TrackerModel`."""
 
 import pytest
 import torch
@@ -10,10 +10,14 @@ from support.reference_model import (
     stage_errors,
 )
 
+from sam3_triton import Box, Point
+from sam3_triton.contract import BACKBONE_FEATURES, CLICK_DECODER, CLICK_NECK, VISION
 from sam3_triton.deployment import ModelOptions
 from sam3_triton.network.checkpoint import Checkpoint
+from sam3_triton.pipeline.select import point_tensors
 from sam3_triton.provision.materials import materialise
 from sam3_triton.runners import open_runner
+from sam3_triton.verify.click_reference import TrackerRunner, load_tracker
 
 TOLERANCES = {"fp32": 1e-4, "fp16": 2e-2}
 
@@ -25,16 +29,33 @@ def other(tmp_path_factory):
     return str(folder)
 
 
+def add_clicks(calls, reference):
+    """Three objects, with 1, 3 and 2 points."""
+    tokens = reference.run(VISION, calls[VISION].inputs)[BACKBONE_FEATURES]
+    calls[VISION].outputs[BACKBONE_FEATURES] = tokens
+    first = {BACKBONE_FEATURES: tokens[:1]}
+    calls[CLICK_NECK] = (first, features := reference.run(CLICK_NECK, first))
+    on, off = Point(31, 77), Point(99, 0, positive=False)
+    objects = [(on,), (Box(5, 10, 60, 90), off), (off, on)]
+    rows = [reference.run(CLICK_DECODER, features | point_tensors([x], 100, 100)) for x in objects]
+    wanted = {
+        name: torch.cat([row[name] for row in rows]) for name in ("click_masks", "click_scores")
+    }
+    calls[CLICK_DECODER] = (features | point_tensors(objects, 100, 100), wanted)
+
+
 def assert_stages_match(name, size, device, precisions):
     checkpoint = Checkpoint.open(name, size)
-    calls = reference_stages(
-        load_reference(checkpoint, device), sample_inputs(checkpoint.spec, device)
-    )
+    model = load_reference(checkpoint, device)
+    calls = reference_stages(model, sample_inputs(checkpoint.spec, device))
+    add_clicks(calls, TrackerRunner(load_tracker(checkpoint.folder, model)))
+    del model
     for precision in precisions:
         options = ModelOptions(name, "torch", size, precision, device, max_batch=2)
         runner = open_runner(materialise(options))
         for stage, (inputs, wanted) in calls.items():
-            errors = stage_errors(runner.run(stage, inputs), wanted)
+            got = runner.run(stage, inputs, list(wanted))
+            errors = stage_errors({name: got[name] for name in wanted}, wanted)
             print(precision, stage, {output: f"{error:.1e}" for output, error in errors.items()})
             assert all(error < TOLERANCES[precision] for error in errors.values()), (stage, errors)
 

@@ -6,6 +6,7 @@ import pytest
 from support.masks import mask_iou
 from support.scenes import CASES, ROOT, SCENE
 
+from sam3_triton import Point
 from sam3_triton.local import load
 
 
@@ -35,3 +36,12 @@ def test_training_writes_a_checkpoint_that_we_can_run(monkeypatch, capsys, tmp_p
     assert "step 1," in capsys.readouterr().out
     found = load(tmp_path, device="cpu").segment(SCENE, "circle", conf=0.0, masks=False)
     assert len(found) == 30
+
+
+def test_training_a_tracker_changes_only_the_tracker(pipeline, monkeypatch, capsys, tmp_path):
+    monkeypatch.setattr("torch.set_float32_matmul_precision", lambda precision: None)
+    run("scripts/train_tracker.py", monkeypatch, tmp_path, "--seconds", 0.1, "--batch", 1)
+    assert "step 1," in capsys.readouterr().out
+    models = load(tmp_path, device="cpu"), pipeline
+    assert len({model.segment(SCENE, "circle").to_json() for model in models}) == 1
+    assert len({model.select(SCENE, Point(338, 66)).to_json() for model in models}) == 2

@@ -66,8 +66,8 @@ def test_split_parity_with_tensors_on_the_device(split):
         info = check_all_cases(split, scenes.FP16, threads)
     assert (info.device, info.precision, info.split) == ("cuda", "fp16", True)
     on_gpu, on_host = (metric(split, "sam3_bls_bytes", memory=kind) for kind in ("gpu", "cpu"))
-    # Token ids, boxes and the ranks of masks begin on the host: under 2 kB for each request.
-    assert on_host < 2000 * 150 and on_gpu > 100 * on_host
+    # Token ids, boxes, clicks and ranks begin on the host: under 2 kB for each request.
+    assert on_host < 2000 * metric(split, "sam3_requests") and on_gpu > 100 * on_host
 
 
 def test_cuda_shared_memory(split):

@@ -1,4 +1,4 @@
-"""The 48 reference cases through a real Triton, in each way that it can run them here."""
+"""The reference prompts and clicks through a real Triton, in each way that it can run here."""
 
 import pytest
 from support import scenes

@@ -1,4 +1,4 @@
-"""transformers' Sam3Model as the independent reference for the four stages."""
+"""transformers' Sam3Model as the independent reference for the stages."""
 
 import json
 import shutil
@@ -23,7 +23,7 @@ __all__ = [
 
 def save_other_checkpoint(folder):
     """A small model that shares no size with the demo's, sharded, in the Hub's layout."""
-    from transformers import Sam3Config, Sam3Model
+    from transformers import Sam3Config, Sam3Model, Sam3TrackerConfig, Sam3TrackerModel
 
     head = {"hidden_size": 96, "num_attention_heads": 3, "intermediate_size": 80}
     backbone = {
@@ -55,15 +55,31 @@ def save_other_checkpoint(folder):
         detr_decoder_config=head | {"num_layers": 3, "num_queries": 17},
         mask_decoder_config={"hidden_size": 96, "num_attention_heads": 6},
     )
+    tracker = {
+        "prompt_encoder_config": {"hidden_size": 96},
+        "mask_decoder_config": {
+            "hidden_size": 96,
+            "mlp_dim": 56,
+            "num_hidden_layers": 3,
+            "num_attention_heads": 4,
+            "attention_downsample_rate": 3,
+            "iou_head_depth": 4,
+            "iou_head_hidden_dim": 24,
+            "dynamic_multimask_stability_delta": 0.2,
+            "dynamic_multimask_stability_thresh": 0.9,
+        },
+    }
     torch.manual_seed(0)
-    tensors = {}
+    tensors = {f"detector_model.{name}": x for name, x in Sam3Model(config).state_dict().items()}
+    clicks = Sam3TrackerModel(Sam3TrackerConfig(vision_config=config.vision_config, **tracker))
+    for name, tensor in clicks.state_dict().items():
+        if "backbone" not in name:
+            tensors[f"tracker_model.{name}".replace("model.vision_encoder.neck", "neck")] = tensor
     # Unlike the usual start, no bias is zero and no layer is negligible, so every fault shows.
-    for name, tensor in Sam3Model(config).state_dict().items():
+    for name, tensor in tensors.items():
         noise = torch.randn(tensor.shape)
         scaled = noise / tensor[0].numel() ** 0.5 if tensor.ndim > 1 else tensor + noise / 10
-        tensors[f"detector_model.{name}"] = noise if "reference_points" in name else scaled
-    tensors["tracker_model.unused"] = torch.zeros(3)
-    tensors["tracker_neck.unused"] = torch.zeros(3)
+        tensors[name] = noise if "reference_points" in name else scaled
 
     shards = {name: f"model-0000{n % 2 + 1}-of-00002.safetensors" for n, name in enumerate(tensors)}
     for shard in set(shards.values()):
@@ -74,7 +90,7 @@ def save_other_checkpoint(folder):
     detector = json.loads(config.to_json_string())
     saved = detector["vision_config"]["backbone_config"]
     saved["rope_theta"] = saved.pop("rope_parameters")["rope_theta"]
-    video = {"model_type": "sam3_video", "detector_config": detector}
+    video = {"model_type": "sam3_video", "detector_config": detector, "tracker_config": tracker}
     (folder / "config.json").write_text(json.dumps(video))
     shutil.copyfile(demo.CHECKPOINT / "tokenizer.json", folder / "tokenizer.json")
 

@@ -15,6 +15,7 @@ from sam3_triton import Client
 from sam3_triton.host import keys
 from sam3_triton.server.launch import launched
 from support import scenes
+from support.clicks import check_all_clicks
 
 
 @contextmanager
@@ -116,4 +117,5 @@ def check_all_cases(server, tolerances, threads=6):
 
     with Client(server.grpc, retries=0) as client, ThreadPoolExecutor(threads) as pool:
         assert len(list(pool.map(check, scenes.CASES))) == 48
+        check_all_clicks(client, threads)
         return client.info()

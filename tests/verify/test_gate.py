@@ -11,7 +11,7 @@ import pytest
 from support.exports import export_folder, exported
 from support.faulty import BY_BATCH, corrupt
 
-from sam3_triton.contract import DECODER, DETECTOR, GEOMETRY, TEXT, VISION
+from sam3_triton.contract import CLICK_DECODER, CLICK_NECK, DECODER, GEOMETRY, STAGES, TEXT, VISION
 from sam3_triton.deployment import ModelOptions
 from sam3_triton.errors import SetupError
 from sam3_triton.host.gpus import Driver, Gpu
@@ -62,6 +62,7 @@ print(prepare({HALF!r}).verdict, prepare({HALF!r}).verdict, "transformers" in sy
         (TEXT, "text_features", 1.1, "text-encoder (batch 1): error of text_features is 0.1"),
         (VISION, "fpn_feat_0", BY_BATCH, "vision-encoder (batch 4): error of fpn_feat_0 is 3"),
         (DECODER, "pred_masks", np.nan, "decoder (batch 1): pred_masks holds NaN or infinity"),
+        (CLICK_DECODER, "click_masks", BY_BATCH, "click-decoder (batch 8): error of click_masks"),
     ],
 )
 def test_a_faulty_stage_steps_down_to_fp32(
@@ -69,7 +70,7 @@ def test_a_faulty_stage_steps_down_to_fp32(
 ):
     spoil(monkeypatch, tmp_path, stage, output, factor)
     model = gate.prepare(HALF)
-    assert model.precisions == dict.fromkeys(DETECTOR, "fp16") | {stage: "fp32"}
+    assert model.precisions == dict.fromkeys(STAGES, "fp16") | {stage: "fp32"}
     assert (model.runtime, model.verdict, len(quick)) == ("onnx", "passed", 2)
     assert f"first diverges in {blame}" in said.text
 
@@ -95,6 +96,13 @@ def test_a_folder_without_weights_is_unverified_or_refused(quick, said, tmp_path
     with pytest.raises(SetupError, match=r"nothing safer is left.* text-encoder .* NaN or inf"):
         gate.prepare(options)
     assert gate.prepare(replace(options, gate=False)).verdict == ""
+
+
+def test_a_fault_in_clicks_alone_leaves_detection(quick, said, tmp_path):
+    folder = shutil.copytree(export_folder("fp16"), tmp_path / "export")
+    corrupt(*[folder / f"{CLICK_NECK}.onnx"] * 2, "click_feat_0", np.inf)
+    model = gate.prepare(ModelOptions(str(folder), device="cpu", max_batch=1))
+    assert model.tasks == ("detect",) and "STEPPING DOWN to detection alone" in said.text
 
 
 def test_fp32_needs_no_gate(quick):
@@ -133,7 +141,8 @@ def test_errors_that_only_add_up_widen_the_worst_stage_first_and_the_ladder_ends
     tried = scripted(monkeypatch, lambda model: "detections")
     with pytest.raises(SetupError, match="nothing safer is left"):
         gate.prepare(replace(HALF, runtime="torch"))
-    assert (len(tried), tried[1], tried[-1]) == (5, "torch fp16 (decoder fp32)", "torch fp32")
+    assert (len(tried), tried[1]) == (5, "torch fp16 (decoder fp32)")
+    assert tried[-1] == "torch fp32 (click-neck fp16, click-decoder fp16)"
 
 
 def test_torch_in_fp16_comes_before_tensorrt_in_fp32(monkeypatch):
