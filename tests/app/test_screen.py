@@ -9,11 +9,11 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from matplotlib.path import Path as Outline
+from matplotlib.path import Path as Polygon
 from PIL import Image
 from support.scenes import SCENE
 
-from sam3_triton import Box, Prompt
+from sam3_triton import Box, Point, Prompt
 from sam3_triton.limits import Limits
 from sam3_triton.masks import rle
 from sam3_triton.prompts import format_phrases
@@ -23,6 +23,7 @@ pytest.importorskip("gradio")
 from sam3_triton.app import examples, snippets
 from sam3_triton.app.answers import Candidates
 from sam3_triton.app.backend import Service
+from sam3_triton.app.edits import Edit, Outline
 from sam3_triton.app.pictures import Picture
 from sam3_triton.app.screen import Controls, render, svg_path
 
@@ -144,7 +145,7 @@ def filled(path, height, width):
     centres = np.mgrid[:width, :height].T.reshape(-1, 2) + 0.5
     inside = np.zeros(len(centres), bool)
     for ring in path.split("Z")[:-1]:
-        inside ^= Outline(np.array(ring[1:].split(), float).reshape(-1, 2)).contains_points(centres)
+        inside ^= Polygon(np.array(ring[1:].split(), float).reshape(-1, 2)).contains_points(centres)
     return inside.reshape(height, width)
 
 
@@ -169,3 +170,38 @@ def test_real_weights_get_photographs():
         picture = Picture.decode(example.name, examples.picture(example.name), Limits())
         assert all(box.clipped(picture.width, picture.height) == box for box in example.boxes)
     assert examples.picture("../../package.json") is None
+
+
+def test_an_edit_stays_with_its_object(backend):
+    picture = add(backend)
+
+    def shown(phrases, edits=(), **controls):
+        render(backend, Controls(picture.token, phrases, edits=edits, **controls))
+        found = picture.shown.found
+        red = [found.labels[row] for row in range(len(found)) if found.mask(row)[93, 88]]
+        return len(found), red
+
+    assert shown("circle") == (3, ["circle"])
+    red = min(Outline.all_of(picture.shown.found), key=lambda outline: outline.box)
+    removed = (Edit("a", "circle", (), red),)
+    assert shown("circle", removed) == (2, [])
+    assert shown("ring, circle", removed) == (5, [])
+    assert shown("red circle", removed) == (1, ["red circle"])
+    assert shown("circle", removed, boxes=(Box(281, 9, 116, 116),))[1] == []
+    assert shown("circle", removed, boxes=(Box(29, 34, 118, 119, False),)) == (2, [])
+
+    corner = np.zeros((480, 640), bool)
+    corner[34:60, 29:60] = True  # another object with the same box
+    assert (
+        shown("circle", (Edit("a", "circle", (), replace(red, mask=rle.encode(corner))),))[0] == 3
+    )
+
+
+def test_clicks_wait_for_a_server_that_can_select(backend, monkeypatch):
+    picture, info = add(backend), replace(backend.client.info(), tasks=("detect",))
+    render(backend, Controls(picture.token, "circle"))
+    refined = Edit("a", "circle", (Point(88, 93),), Outline.all_of(picture.shown.found)[0])
+    monkeypatch.setattr(backend.client, "info", lambda: info)
+    screen = render(backend, Controls(picture.token, "circle", edits=(refined,)))
+    assert len(screen.content["objects"]) == 3 and "select" not in screen.python
+    assert "without the click weights" in screen.content["messages"][0]["text"]

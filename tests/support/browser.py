@@ -25,6 +25,10 @@ class CountingClient(Client):
         self.runs += 1
         return super().segment(*arguments, **options)
 
+    def select(self, *arguments, **options):
+        self.runs += 1
+        return super().select(*arguments, **options)
+
 
 @contextmanager
 def chromium():
@@ -81,6 +85,7 @@ class Visitor:
         self.counts = page.locator("#counts > span")
         self.messages = page.locator("#messages")
         self.boxes = page.locator("#frame .box")
+        self.clicks = page.locator("#frame .click")
         self.caption = page.locator("#stage .file")
 
     def press(self, name):
@@ -106,6 +111,12 @@ class Visitor:
         image.scroll_into_view_if_needed()
         place = image.bounding_box()
         return place["x"] + x / size[0] * place["width"], place["y"] + y / size[1] * place["height"]
+
+    def click(self, x, y, size=(640, 480), **options):
+        self.page.mouse.click(*self.on_screen(x, y, size), **options)
+
+    def tap(self, x, y, size=(640, 480)):
+        self.page.touchscreen.tap(*self.on_screen(x, y, size))
 
     def drag(self, start, end, size=(640, 480), button="left"):
         mouse = self.page.mouse

@@ -1,6 +1,6 @@
 """One run of the model at a low threshold, from which every higher one is answered."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import numpy as np
@@ -39,7 +39,6 @@ class Candidates:
     prompts: tuple[Prompt, ...]
     groups: list[list[Prompt]]  # what was asked for each of them
     candidates: Detections
-    outlines: dict[str, str] = field(default_factory=dict)  # SVG paths by mask, made when shown
 
     @classmethod
     def ask(

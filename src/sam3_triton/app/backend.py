@@ -8,9 +8,14 @@ from sam3_triton import demo
 from sam3_triton.app import examples
 from sam3_triton.app.pictures import Pictures
 from sam3_triton.client import Client
+from sam3_triton.contract import SELECT
 from sam3_triton.errors import DeadlineExceeded, Sam3Error, ServerUnavailable
 from sam3_triton.limits import Limits
 
+NO_CLICKS = (
+    "Clicks do nothing: this server's model was loaded or exported without the click weights. "
+    "Phrases and boxes work."
+)
 _STATUS_TIMEOUT = 3.0
 _NOTICES = {
     "demo": demo.NOTICE,
@@ -58,6 +63,7 @@ class Service:
             "ready": True,
             "summary": " · ".join(facts),
             "notice": _NOTICES.get(info.checkpoint, ""),
+            "no_clicks": "" if SELECT in info.tasks else NO_CLICKS,
             "examples": [asdict(example) for example in examples.for_checkpoint(info.checkpoint)],
         }
 

@@ -10,6 +10,7 @@ import gradio as gr
 from sam3_triton.app import screen
 from sam3_triton.app.answers import LOWEST_CONF, View
 from sam3_triton.app.backend import Service
+from sam3_triton.app.edits import Edit
 from sam3_triton.prompts import Box
 
 STATIC = Path(__file__).parent / "static"
@@ -72,10 +73,11 @@ def build(backend: Service) -> gr.Blocks:
         def refresh(
             drawn: Any, text: str | None, threshold: float | None, shown: View, similar: bool
         ) -> tuple[str, str, str]:
-            drawn = drawn or {"picture": "", "boxes": []}
+            drawn = drawn or {"picture": "", "boxes": [], "edits": []}
             boxes = tuple(Box(**box) for box in drawn["boxes"])
+            edits = tuple(map(Edit.from_page, drawn["edits"]))
             controls = screen.Controls(
-                drawn["picture"], text or "", boxes, threshold, similar, shown
+                drawn["picture"], text or "", boxes, threshold, similar, shown, edits
             )
             now = screen.render(backend, controls)
             # Gradio passes on only values that differ, and a retry may well give the same one.

@@ -12,7 +12,9 @@ from PIL import Image
 
 from sam3_triton import images
 from sam3_triton.app.answers import Candidates, Shown
+from sam3_triton.detections import Detections
 from sam3_triton.errors import InvalidInput
+from sam3_triton.hints import Hints
 from sam3_triton.limits import Limits
 
 PREVIEW_SIDE = 1600
@@ -32,6 +34,8 @@ class Picture:
     token: str = field(default_factory=secrets.token_urlsafe)
     last_used: float = field(default_factory=time.monotonic)
     answer: Candidates | None = None  # the latest, which the slider filters
+    selected: tuple[list[Hints], Detections] | None = None  # the latest clicks, and their answer
+    outlines: dict[str, str] = field(default_factory=dict)  # SVG paths by mask, made when shown
     shown: Shown | None = None  # what is on screen, and so in downloads
 
     @classmethod

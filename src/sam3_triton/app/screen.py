@@ -1,19 +1,21 @@
-"""From the page's controls to what it shows. The model runs only for new phrases or boxes."""
+"""From the page's controls to what it shows. The model runs only for new prompts or clicks."""
 
 import math
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import contourpy
 import numpy as np
 
 from sam3_triton import draw
-from sam3_triton.app import snippets
+from sam3_triton.app import edits, snippets
 from sam3_triton.app.answers import LOWEST_CONF, Candidates, Shown, View
-from sam3_triton.app.backend import Service, sentence
+from sam3_triton.app.backend import NO_CLICKS, Service, sentence
 from sam3_triton.app.downloads import DOWNLOADS
+from sam3_triton.app.edits import Edit, Outline
 from sam3_triton.app.pictures import Picture
+from sam3_triton.contract import SELECT
 from sam3_triton.detections import Detections
 from sam3_triton.errors import InvalidInput, Sam3Error, ServerUnavailable
 from sam3_triton.masks import rle
@@ -34,6 +36,7 @@ class Controls:
     conf: float | None = 0.5
     group_similar: bool = False
     view: View = "masks"
+    edits: tuple[Edit, ...] = ()
 
 
 @dataclass
@@ -66,64 +69,124 @@ def _render(backend: Service, controls: Controls) -> Screen:
         return _saying("hint", "Add a picture first, or choose an example.")
     if (picture := backend.pictures.get(controls.picture)) is None:
         return Screen({"forgotten": True})
-    phrases, boxes, conf = parse_phrases(controls.phrases), controls.boxes, controls.conf
-    if not phrases and not boxes:
-        return _saying("hint", "Type what to find, or drag a box round an object.")
-    if not phrases and not any(box.positive for box in boxes):
-        return _saying(
-            "hint", "A negative box only rules things out. Type a phrase, or add a positive box."
-        )
-    if conf is None or not LOWEST_CONF <= conf <= 1:
-        raise InvalidInput(f"the confidence must be a number from {LOWEST_CONF} to 1")
-    backend.limits.check_box_count(1, len(boxes))
+    phrases, boxes = parse_phrases(controls.phrases), controls.boxes
+    prompts = tuple(
+        Prompt(text, boxes) for text in phrases or [""] * any(b.positive for b in boxes)
+    )
+    messages = []
+    if boxes and not prompts:
+        text = "A negative box only rules things out. Type a phrase, or add a positive box."
+        messages.append(_message("hint", text))
+    applied, by_hand = controls.edits, tuple(edit for edit in controls.edits if edit.clicks)
+    clicked = _select(backend, picture, by_hand) if by_hand else None
+    if by_hand and clicked is None:
+        applied, by_hand = tuple(edit for edit in applied if not edit.clicks), ()
+        messages.append(_message("warning", NO_CLICKS))
 
-    prompts = tuple(Prompt(text, boxes) for text in phrases or [""])
-    answer = picture.answer
-    if answer is None or not answer.fits(prompts, controls.group_similar):
-        answer = Candidates.ask(backend.client, picture.data, prompts, controls.group_similar)
-        picture.answer = answer
-    picture.shown = Shown(answer.at(conf, controls.group_similar), controls.view)
-    call = snippets.Snippet(picture.name, prompts, conf, controls.group_similar)
+    found, dropped, conf = None, [], controls.conf or 0.0
+    if prompts:
+        answer = _detect(backend, picture, prompts, controls)
+        found = answer.at(conf, controls.group_similar)
+        gone = edits.originals(applied, answer.candidates)
+        if clicked is not None:
+            gone |= edits.doubles(clicked, by_hand, found)
+        outlines = Outline.all_of(found)
+        dropped = [outline for outline in outlines if outline in gone]
+        messages += _messages(answer, found, conf, {edit.label for edit in by_hand})
+        found = found[np.array([outline not in gone for outline in outlines], bool)]
+        removed = [edit for edit in applied if not edit.clicks]
+        if count := len(edits.originals(removed, answer.candidates).intersection(dropped)):
+            messages.append(_message("hint", f"{count} removed by hand: Undo or Clear to restore."))
+    if clicked is not None:
+        found, ids = edits.joined(found, clicked, by_hand)
+    elif found is not None:
+        ids = [""] * len(found)
+    else:
+        text = "Type what to find, click an object, or drag a box round one."
+        return Screen({"messages": messages or [_message("hint", text)]})
+    messages += [
+        _message("warning", f"The clicks leave nothing of object {row + 1}. Undo, or add to it.")
+        for row, own in enumerate(ids)
+        if own and not found.boxes[row].any()
+    ]
+
+    picture.shown = Shown(found, controls.view)
+    call = snippets.Snippet(
+        picture.name, prompts, conf, controls.group_similar, by_hand, tuple(dropped)
+    )
     return Screen(
-        _content(picture, answer, picture.shown, conf),
+        _content(picture, picture.shown, ids, len(prompts)) | {"messages": messages},
         snippets.python(call, backend.url),
         snippets.curl(call, backend.curl_url, bool(os.environ.get("SAM3_API_KEY"))),
     )
 
 
+def _detect(
+    backend: Service, picture: Picture, prompts: tuple[Prompt, ...], controls: Controls
+) -> Candidates:
+    if controls.conf is None or not LOWEST_CONF <= controls.conf <= 1:
+        raise InvalidInput(f"the confidence must be a number from {LOWEST_CONF} to 1")
+    backend.limits.check_box_count(1, len(controls.boxes))
+    answer = picture.answer
+    if answer is None or not answer.fits(prompts, controls.group_similar):
+        answer = Candidates.ask(backend.client, picture.data, prompts, controls.group_similar)
+        picture.answer, picture.outlines = answer, {}
+    return answer
+
+
+def _select(backend: Service, picture: Picture, by_hand: tuple[Edit, ...]) -> Detections | None:
+    """One object for each edit, under its label. None if the server cannot select."""
+    objects, selected = [edit.hints for edit in by_hand], picture.selected
+    if selected is None or selected[0] != objects:
+        if SELECT not in backend.client.info().tasks:
+            return None
+        selected = objects, backend.client.select(picture.data, objects)
+        picture.selected, picture.outlines = selected, {}
+    return replace(selected[1], prompt_labels=[edit.label for edit in by_hand])
+
+
+def _message(kind: str, text: str) -> dict[str, str]:
+    return {"kind": kind, "text": text}
+
+
 def _saying(kind: str, text: str) -> Screen:
-    return Screen({"messages": [{"kind": kind, "text": text}]})
+    return Screen({"messages": [_message(kind, text)]})
 
 
-def _content(picture: Picture, answer: Candidates, shown: Shown, conf: float) -> dict[str, Any]:
-    found = shown.found
+def _content(picture: Picture, shown: Shown, ids: list[str], asked: int) -> dict[str, Any]:
+    """`ids` are those of the rows' edits. The first `asked` labels are the prompts'."""
+    found, paths = shown.found, picture.outlines
 
-    def outline(counts: str) -> str:
-        if counts not in answer.outlines:
-            answer.outlines[counts] = svg_path(counts, found.height, found.width)
-        return answer.outlines[counts]
+    def path(counts: str) -> str:
+        if counts not in paths:
+            paths[counts] = svg_path(counts, found.height, found.width)
+        return paths[counts]
 
     objects = [
         {
-            "id": f"{hash((prompt, counts, *box)):x}",  # a choice outlasts the slider, not a run
+            "id": own or f"{hash(outline):x}",  # a choice outlasts the slider, not a run
             "prompt": prompt,
             "score": score,
-            "box": box,
-            "area": rle.area(counts),
-            "outline": "" if shown.view == "boxes" else outline(counts),
+            "box": outline.box,
+            "area": rle.area(outline.mask),
+            "mask": "" if own else outline.mask,  # for an edit to name its origin
+            "outline": "" if shown.view == "boxes" else path(outline.mask),
         }
-        for prompt, score, box, counts in zip(
+        for own, prompt, score, outline in zip(
+            ids,
             found.prompt_indexes.tolist(),
             found.scores.tolist(),
-            found.boxes.tolist(),
-            found.rles or (),
+            Outline.all_of(found),
             strict=True,
         )
     ]
     regions = shown.regions() if shown.view == "semantic" else []
     return {
         "view": shown.view,
-        "prompts": [_legend(found, index) for index in range(len(found.prompt_labels))],
+        "prompts": [
+            _legend(found, index) | {"asked": index < asked}
+            for index in range(len(found.prompt_labels))
+        ],
         "objects": objects,
         "regions": [svg_path(counts, found.height, found.width) for counts in regions],
         "timings": [(_STAGE_NAMES.get(name, name), ms) for name, ms in found.timings.items()],
@@ -132,7 +195,6 @@ def _content(picture: Picture, answer: Candidates, shown: Shown, conf: float) ->
             for kind, download in DOWNLOADS.items()
             if objects or kind != "cutouts"
         },
-        "messages": _messages(answer, found, conf),
     }
 
 
@@ -146,16 +208,22 @@ def _legend(found: Detections, index: int) -> dict[str, Any]:
     }
 
 
-def _messages(answer: Candidates, found: Detections, conf: float) -> list[dict[str, str]]:
-    missing = [i for i in range(len(answer.prompts)) if i not in found.prompt_indexes]
+def _messages(
+    answer: Candidates, found: Detections, conf: float, clicked: set[str]
+) -> list[dict[str, str]]:
+    missing = [
+        index
+        for index, label in enumerate(found.prompt_labels)
+        if index not in found.prompt_indexes and label not in clicked
+    ]
     hints = [_nothing_found(answer.prompts[i], float(found.best_scores[i]), conf) for i in missing]
     if len(hints) > _MOST_NOTES:
         hints[_MOST_NOTES - 1 :] = [f"Nothing found for {len(hints) - _MOST_NOTES + 1} more."]
     if any(not box.positive for index in missing for box in answer.prompts[index].boxes):
         hints.insert(0, "A negative box rules out all that look like it, which may be everything.")
     return [
-        *({"kind": "warning", "text": text} for text in found.warnings),
-        *({"kind": "hint", "text": text} for text in hints),
+        *(_message("warning", text) for text in found.warnings),
+        *(_message("hint", text) for text in hints),
     ]
 
 

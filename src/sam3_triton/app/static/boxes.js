@@ -1,30 +1,18 @@
-// Dragging example boxes. They are kept in the picture's pixels and placed in percentages,
-// so the window's size never matters.
+// Dragging example boxes, and telling a drag from a tap. Both are kept in the picture's pixels
+// and placed in percentages, so the window's size never matters.
 import { html, publish } from "./shared.js";
 
 const LEAST_DRAG = 5; // screen pixels; anything shorter is a tap
 const HOLD_MS = 300; // a finger that rests this long draws, whichever way it then goes
-const KEY_Z = 90;
+const DOUBLE_TAP_MS = 300;
 
-export function mountBoxes(parts, changed) {
+export function mountBoxes(parts, history) {
   let size = { width: 1, height: 1 };
-  let history = [[]];
   let positive = true;
   let drag = null;
-  const list = () => history.at(-1);
-
-  function commit(boxes) {
-    history.push(boxes);
-    render();
-    changed();
-  }
-
-  function undo() {
-    if (history.length === 1) return;
-    history.pop();
-    render();
-    changed();
-  }
+  let tapped = null;
+  const list = () => history.now().boxes;
+  const commit = (boxes) => history.commit({ boxes });
 
   function outline(box, ...children) {
     const style = {
@@ -45,8 +33,6 @@ export function mountBoxes(parts, changed) {
   function render() {
     parts.boxes.replaceChildren(...list().map(removable));
     if (drag?.box) parts.boxes.append(outline(drag.box));
-    parts.undo.disabled = history.length === 1;
-    parts.clear.disabled = !list().length;
   }
 
   function pixelAt(event) {
@@ -77,6 +63,15 @@ export function mountBoxes(parts, changed) {
     return pointerType === "touch" && !moved && steep && timeStamp - down.timeStamp < HOLD_MS;
   }
 
+  function tap({ down, from, positive }) {
+    const { clientX, clientY, timeStamp, button } = tapped ?? {};
+    const near = Math.hypot(down.clientX - clientX, down.clientY - clientY) < LEAST_DRAG;
+    const again = near && down.button === button && down.timeStamp - timeStamp < DOUBLE_TAP_MS;
+    tapped = down;
+    const [x, y] = [Math.min(from.x, size.width - 1), Math.min(from.y, size.height - 1)];
+    if (!again) publish("tap", { down, click: { x, y, positive } }); // or one object would be two
+  }
+
   function abandon() {
     drag = null;
     render();
@@ -85,7 +80,7 @@ export function mountBoxes(parts, changed) {
   parts.frame.onpointerdown = (event) => {
     if (!event.isPrimary) return abandon(); // a second finger is a pinch
     if (event.target.closest("button") || event.button === 1) return;
-    const opposite = event.shiftKey || event.button === 2;
+    const opposite = event.shiftKey || event.ctrlKey || event.button === 2; // Ctrl, on a Mac
     drag = { down: event, from: pixelAt(event), positive: positive && !opposite };
     parts.frame.setPointerCapture(event.pointerId);
     document.activeElement.blur(); // a finger or a pen would leave the keys with the phrase
@@ -101,10 +96,10 @@ export function mountBoxes(parts, changed) {
   parts.frame.onpointerup = (event) => {
     if (drag?.down.pointerId !== event.pointerId) return;
     follow(event);
-    const { box, moved, down } = drag;
+    const ended = drag;
     abandon();
-    if (box) commit([...list(), box]);
-    else if (!moved) publish("tap", down.target);
+    if (ended.box) commit([...list(), ended.box]);
+    else if (!ended.moved) tap(ended);
   };
   parts.frame.onpointercancel = abandon;
   parts.frame.oncontextmenu = (event) => event.preventDefault();
@@ -116,22 +111,13 @@ export function mountBoxes(parts, changed) {
   }
   parts.positive.onclick = () => setPositive(true);
   parts.negative.onclick = () => setPositive(false);
-  parts.undo.onclick = undo;
-  parts.clear.onclick = () => commit([]);
-  document.addEventListener("keydown", (event) => {
-    if (event.key === "Escape" && drag) abandon();
-    const typing = event.target.matches("textarea, input[type=text], input[type=number]");
-    // By the key's code: `key` differs under Caps Lock, and in scripts other than Latin.
-    if (!(event.ctrlKey || event.metaKey) || event.keyCode !== KEY_Z || typing) return;
-    event.preventDefault(); // or the browser undoes the last typing too, wherever the focus is
-    if (!event.shiftKey) undo();
-  });
+  document.addEventListener("keydown", (event) => event.key === "Escape" && drag && abandon());
+  history.watch(render);
 
-  function reset(picture, boxes) {
+  function reset(picture) {
     size = picture;
-    history = [boxes];
     setPositive(true);
     abandon();
   }
-  return { list, reset };
+  return { reset, setPositive };
 }

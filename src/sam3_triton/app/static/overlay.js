@@ -1,5 +1,5 @@
 // What was found, drawn over the picture, and each prompt's count.
-import { choose, current, html, publish, subscribe, svg } from "./shared.js";
+import { current, html, publish, subscribe, svg } from "./shared.js";
 
 const MOST_TAGS = 30; // beyond this they would hide the picture: only the chosen one shows
 
@@ -51,7 +51,6 @@ export function mountOverlay(parts) {
   subscribe("chosen", mark);
   subscribe("pointed", mark);
   subscribe("reveal", () => parts.frame.scrollIntoView({ block: "nearest" }));
-  subscribe("tap", (target) => choose(target.dataset.object ?? null));
   parts.shapes.onpointerover = (event) => publish("pointed", event.target.dataset.object);
   parts.shapes.onpointerleave = () => publish("pointed", null);
 }

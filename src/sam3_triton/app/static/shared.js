@@ -57,4 +57,7 @@ export function save(blob, name) {
   setTimeout(() => URL.revokeObjectURL(href), 60_000);
 }
 
+export const isTyping = ({ target }) =>
+  target.matches("textarea, input[type=text], input[type=number]");
+
 export const choose = (id) => publish("chosen", id === current("chosen") ? null : id);

@@ -1,5 +1,7 @@
-// The picture and its boxes. The component's value is what Python reads: {picture, boxes}.
+// The picture and the work on it. Python reads the component's value: {picture, boxes, edits}.
 import { mountBoxes } from "./boxes.js";
+import { mountClicks } from "./clicks.js";
+import { mountHistory } from "./history.js";
 import { mountOverlay } from "./overlay.js";
 import { address, call, current, html, partsOf, publish, save, subscribe } from "./shared.js";
 import { mountSources } from "./sources.js";
@@ -30,12 +32,14 @@ export function mount(element, props) {
     if (!picture) return;
     waiting = false;
     busy();
-    props.value = { picture: picture.token, boxes: boxes.list(), revision: ++revision };
+    props.value = { picture: picture.token, ...history.now(), revision: ++revision };
   }
-  const boxes = mountBoxes(parts, () => {
+  const history = mountHistory(parts, () => {
     moveOn();
     ask();
   });
+  const boxes = mountBoxes(parts, history);
+  mountClicks(parts, history, () => boxes.setPositive(true));
 
   const release = (old) =>
     old && call(`pictures/${old.token}`, { method: "DELETE", keepalive: true }).catch(() => {});
@@ -53,11 +57,11 @@ export function mount(element, props) {
     return { ...sent, file, preview };
   }
 
-  /** Show a file. If it is refused, the present picture and its boxes stay. */
-  async function open(file, { example, keepBoxes } = {}) {
+  /** Show a file. If it is refused, the present picture and the work on it stay. */
+  async function open(file, { example, keepWork } = {}) {
     const turn = ++opened;
     opening = true;
-    if (!keepBoxes) moveOn(); // sending a dropped picture again is no step of theirs
+    if (!keepWork) moveOn(); // sending a dropped picture again is no step of theirs
     busy();
     try {
       const next = await upload(await file);
@@ -74,8 +78,9 @@ export function mount(element, props) {
     parts.image.src = URL.createObjectURL(picture.preview);
     parts.frame.style.setProperty("--ratio", picture.width / picture.height);
     parts.file.textContent = `${picture.name} · ${picture.width} × ${picture.height}`;
-    if (!keepBoxes) {
-      boxes.reset(picture, example?.boxes ?? []);
+    if (!keepWork) {
+      boxes.reset(picture);
+      history.reset(example?.boxes ?? []);
       publish("chosen", null);
       publish("pointed", null);
       document.querySelector("#conf button").click(); // the slider's own reset
@@ -104,7 +109,7 @@ export function mount(element, props) {
   subscribe("screen", (screen) => {
     if (screen.picture !== (picture?.token ?? "")) return;
     // The app dropped the picture to make room. The browser still has the file.
-    if (screen.forgotten) return opening || open(picture.file, { keepBoxes: true });
+    if (screen.forgotten) return opening || open(picture.file, { keepWork: true });
     waiting = screen.waiting;
     answered = screen.messages;
     say();

@@ -24,7 +24,7 @@ export function mount(element) {
   retryGradiosCalls();
   const pill = html("p", { id: "server", role: "status" }, "Looking for the server…");
   const notice = html("p", { id: "notice" });
-  const title = html("h1", {}, "SAM 3", html("small", {}, "Name it or box it. Get every outline."));
+  const title = html("h1", {}, "SAM 3", html("small", {}, "Name it, box it or click it."));
   element.append(html("header", { class: "sam3" }, title, pill, notice));
 
   async function poll() {
