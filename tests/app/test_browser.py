@@ -422,7 +422,7 @@ def test_work_done_offline_is_kept_and_answered(visit):
     visitor.context.set_offline(False)
     expect(page.locator("#python")).to_contain_text("conf=0.4)")
     expect(visitor.counts).to_have_text(["circle 3"])  # one ruled out, and one added
-    expect(page.locator("#curl")).to_contain_text(re.compile(r"object=[\d,]+ neg:[\d,]+'$"))
+    expect(page.locator("#curl")).to_contain_text(re.compile(r"object=[\d,]+ neg:[\d,]+'\s*$"))
     expect(visitor.boxes).to_have_count(1)
     assert page.get_by_text("Connection Lost").count() == 0
 

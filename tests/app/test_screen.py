@@ -1,5 +1,6 @@
 """What the page is sent, and the calls that it offers, against a real server."""
 
+import io
 import json
 import os
 import shutil
@@ -23,6 +24,7 @@ pytest.importorskip("gradio")
 from sam3_triton.app import examples, snippets
 from sam3_triton.app.answers import Candidates
 from sam3_triton.app.backend import Service
+from sam3_triton.app.downloads import DOWNLOADS
 from sam3_triton.app.edits import Edit, Outline
 from sam3_triton.app.pictures import Picture
 from sam3_triton.app.screen import Controls, render, svg_path
@@ -95,7 +97,7 @@ def test_the_calls_give_what_is_on_screen(backend, tmp_path, monkeypatch, name, 
     assert names["found"].to_dict() == shown
     environment = os.environ | {"no_proxy": "127.0.0.1"}
     curl = subprocess.run(screen.curl, shell=True, capture_output=True, env=environment, check=True)
-    assert json.loads(curl.stdout) == shown
+    assert json.loads(curl.stdout) == shown | {"image_id": names["found"].image_id}
     assert [path.name for path in tmp_path.iterdir()] == [name]
 
 
@@ -205,3 +207,16 @@ def test_clicks_wait_for_a_server_that_can_select(backend, monkeypatch):
     screen = render(backend, Controls(picture.token, "circle", edits=(refined,)))
     assert len(screen.content["objects"]) == 3 and "select" not in screen.python
     assert "without the click weights" in screen.content["messages"][0]["text"]
+
+
+def test_an_empty_mask_is_named_by_its_row(backend, monkeypatch):
+    picture, click = add(backend), Point(5, 5)
+    nothing = {"rles": [rle.encode(np.zeros((480, 640), bool))], "boxes": np.zeros((1, 4))}
+    empty = replace(backend.client.select(SCENE, click), scores=np.zeros(1), **nothing)
+    monkeypatch.setattr(backend.client, "select", lambda *_: empty)
+    controls = Controls(picture.token, "circle", edits=(Edit("a", "circle", (click,)),))
+    (message,) = render(backend, controls).content["messages"]
+    assert "nothing of object 4" in message["text"]
+    for download in DOWNLOADS.values():
+        download.write(file := io.BytesIO(), picture, picture.shown, Limits())
+        assert file.tell()

@@ -86,12 +86,12 @@ def alike(one: Outline, others: Iterable[Outline], height: int, width: int) -> I
 
 
 def doubles(clicked: Detections, edits: Sequence[Edit], found: Detections) -> set[Outline]:
-    """Objects added by hand that the prompts have since found too. They count once."""
+    """Objects added or renamed by hand that the prompts find too. They count once."""
     outlines = Outline.all_of(found)
     return {
         other
         for edit, own in zip(edits, Outline.all_of(clicked), strict=True)
-        if edit.origin is None
+        if edit.origin is None or edit.origin.label != edit.label
         for other in alike(own, outlines, found.height, found.width)
     }
 
