@@ -8,7 +8,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from sam3_triton.artifacts.manifest import answers_beside
+from sam3_triton.artifacts.manifest import WHOLE, answers_beside
 from sam3_triton.deployment import Deployment
 from sam3_triton.host.cache import cache_dir
 from sam3_triton.host.compiler import compiler_fault
@@ -70,7 +70,7 @@ def ingredients(deployment: Deployment) -> dict[str, Any]:
     answers = answers_beside(deployment)
     return circumstances(deployment.device == "cuda") | {
         "model": model,
-        "tokenizer": digest(Path(deployment.tokenizer)),
+        "tokenizer": WHOLE not in deployment.files and digest(Path(deployment.tokenizer)),
         "answers": not deployment.weights and answers.exists() and digest(answers),
         "files": [(s.st_size, s.st_mtime_ns) for s in map(os.stat, filter(Path.exists, files))],
     }
