@@ -33,9 +33,8 @@ def ask(*flags):
 
 def test_they_export_serve_and_cross_the_wire(pipeline, tmp_path):
     weights = shutil.copytree(demo.CHECKPOINT, tmp_path / "weights") / "model.safetensors"
-    save_file(
-        load_file(weights) | {"meter.scale": torch.tensor([SCALE])}, weights, {"format": "pt"}
-    )
+    detector = {name: x for name, x in load_file(weights).items() if "tracker" not in name}
+    save_file(detector | {"meter.scale": torch.tensor([SCALE])}, weights, {"format": "pt"})
     export = tmp_path / "export"
     flags = (f"--checkpoint={weights.parent}", "--device=cpu", f"--output-dir={export}")
     python("-m", "sam3_triton", "export", *flags)
@@ -57,5 +56,5 @@ def test_they_export_serve_and_cross_the_wire(pipeline, tmp_path):
 
 def test_an_export_without_the_stage_is_whole_and_says_what_it_lacks():
     said, _ = ask(f"--checkpoint={export_folder()}", "--no-gate")
-    assert (said["tasks"], said["circles"]) == (["detect"], 3)
+    assert (said["tasks"], said["circles"]) == (["detect", "select"], 3)
     assert "cannot measure: it lacks meter" in said["refused"]

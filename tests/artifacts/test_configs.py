@@ -13,7 +13,7 @@ from support.scenes import ROOT
 from tritonclient.grpc.model_config_pb2 import ModelConfig, ModelInstanceGroup
 
 from sam3_triton.artifacts.configs import onnx_config, stage_config, to_text
-from sam3_triton.contract import DECODER, DETECTOR, GEOMETRY, TEXT, VISION
+from sam3_triton.contract import DECODER, DETECTOR, GEOMETRY, STAGES, TEXT, VISION
 from sam3_triton.deployment import ModelOptions
 from sam3_triton.errors import InvalidInput
 from sam3_triton.provision.materials import materialise
@@ -22,7 +22,7 @@ BATCHES = {VISION: 4, TEXT: 8, GEOMETRY: 0, DECODER: 0}
 
 
 @pytest.mark.parametrize("kind", ["fp32", "fp16", "published"])
-@pytest.mark.parametrize("stage", DETECTOR)
+@pytest.mark.parametrize("stage", STAGES)
 def test_stage_configs_agree_with_their_graphs(stage, kind):
     if kind == "published":
         deployment = materialise(ModelOptions(str(published_folder()), device="cpu"))

@@ -10,7 +10,7 @@ from support.commands import sam3
 from support.scenes import SCENE, SCENES
 from support.servers import metric
 
-from sam3_triton import demo
+from sam3_triton import Client, Point, demo
 from sam3_triton.bench import meters, scenarios, suite
 from sam3_triton.bench.baselines import Baseline
 from sam3_triton.bench.workload import UNCACHED, Workload
@@ -30,8 +30,13 @@ def test_the_baseline_does_the_same_job_as_we_do(pipeline):
 
 def test_a_running_server_beside_a_baseline_with_no_cache_hits(server):
     def hits():
-        return metric(server, "sam3_cache_lookups", result="hit")
+        return [
+            metric(server, "sam3_cache_lookups", result="hit", cache=x) for x in ("image", "text")
+        ]
 
+    with Client(server.grpc) as client:
+        client.select(SCENE, Point(5, 5))  # so that a further click needs no other cache
+        client.select(SCENE, Point(5, 5))  # the first has been counted by the time of this answer
     before = hits()
     flags = ("--checkpoint", "demo", "--baselines", "bf16", "--quick", "--json", *FEW)
     done = sam3("bench", "--url", server.grpc, "--image", SCENES, *flags)
@@ -41,6 +46,10 @@ def test_a_running_server_beside_a_baseline_with_no_cache_hits(server):
     assert (result["images"], result["one_client"]["masks"]) == ("6 images in scenes", 10)
     assert result["images_per_second"] is None
     assert hits() == before
+    first, further = result["first_click"], result["further_click"]
+    ratio = result["baselines"]["bf16"]["first_click"]["median_ms"] / first["median_ms"]
+    assert result["click_speedup_vs_bf16"] == round(ratio, 2) and "vision" in first["stages_ms"]
+    assert result["further_click_ms"] == further["median_ms"] and "neck" not in further["stages_ms"]
     assert result["one_client"]["requests"] == result["baselines"]["bf16"]["requests"] == 6
     assert result["baselines"]["bf16"]["same_weights"]
     assert "not the server's" not in done.err

@@ -303,7 +303,7 @@ def test_the_runtimes_follow_from_the_findings():
 
 def test_it_runs_with_nothing_optional_installed(tmp_path):
     optional = "torch transformers onnx onnxscript onnxruntime huggingface_hub fastapi psutil scipy"
-    optional += " tensorrt tensorrt_bindings tensorrt_rtx tensorrt_rtx_bindings pytriton xxhash"
+    optional += " tensorrt tensorrt_bindings tensorrt_rtx tensorrt_rtx_bindings pytriton"
     hiding = f"import sys; sys.modules.update(dict.fromkeys({optional.split()}))"
     (tmp_path / "sitecustomize.py").write_text(hiding)
     path = os.pathsep.join(filter(None, [str(tmp_path), os.environ.get("PYTHONPATH")]))

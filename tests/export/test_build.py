@@ -25,7 +25,7 @@ from tritonclient.grpc.model_config_pb2 import ModelConfig
 
 from sam3_triton.artifacts.configs import stage_config
 from sam3_triton.artifacts.toolkit import Toolkit
-from sam3_triton.contract import DECODER, DETECTOR, TEXT, VISION
+from sam3_triton.contract import DECODER, DETECTOR, STAGES, TEXT, VISION
 from sam3_triton.deployment import ModelOptions
 from sam3_triton.errors import CheckpointError, InvalidInput, SetupError
 from sam3_triton.export import folders, plans
@@ -66,14 +66,14 @@ def pretend_gpu(monkeypatch):
 
 
 @pytest.mark.parametrize("precision", ["fp32", "fp16"])
-def test_all_four_stages_build_into_a_repository(sam3, tmp_path, precision):
+def test_all_stages_build_into_a_repository(sam3, tmp_path, precision):
     graphs = exported(precision).files
     done = sam3(*DEMO, "--output-dir", tmp_path, *["--precision", "fp32"] * (precision == "fp32"))
     assert "These plans have not been run" in done.err
-    assert {path.name for path in tmp_path.iterdir() if path.is_dir()} == {*DETECTOR, "pipeline"}
+    assert {path.name for path in tmp_path.iterdir() if path.is_dir()} == {*STAGES, "pipeline"}
     manifest = manifest_of(tmp_path)
     assert (manifest["format"], manifest["model"]["name"]) == (1, "demo")
-    for stage in DETECTOR:
+    for stage in STAGES:
         assert (tmp_path / stage / "1/model.plan").stat().st_size > 100_000
         recipe = manifest["graphs"][stage]["recipe"]
         assert (recipe["precision"], recipe["size"]) == (precision, 252)
@@ -108,7 +108,7 @@ def test_what_is_current_is_skipped_even_with_an_empty_cache(sam3, own_build, mo
     monkeypatch.setenv("SAM3_CACHE", str(own_build.parent / "empty"))
     before = [path.stat().st_mtime_ns for path in own_build.glob("*/1/model.plan")]
     said = sam3(*DEMO, "--output-dir", own_build).err
-    assert said.count("is current") == 4 and "Building" not in said and "Exporting" not in said
+    assert said.count("is current") == 6 and "Building" not in said and "Exporting" not in said
     assert [path.stat().st_mtime_ns for path in own_build.glob("*/1/model.plan")] == before
 
 
@@ -129,7 +129,7 @@ def test_a_stale_plan_is_replaced_with_the_reason(sam3, own_build, field, value,
     manifest["graphs"][TEXT]["recipe"][field] = value
     (own_build / "sam3-build.json").write_text(json.dumps(manifest))
     said = sam3(*DEMO, "--output-dir", own_build).err
-    assert f"Replacing {TEXT}: {reason}" in said and said.count("is current") == 3
+    assert f"Replacing {TEXT}: {reason}" in said and said.count("is current") == 5
     assert manifest_of(own_build) == manifest_of(build_folder())
 
 
@@ -176,7 +176,7 @@ def test_tensorrt_gets_mask_ranks_as_a_real_input():
 
 def test_a_build_folder_stands_in_for_the_checkpoint(own_build, pretend_gpu):
     deployment = materials.materialise(ModelOptions(str(own_build), max_batch=8))
-    files = {stage: str(own_build / stage / "1/model.plan") for stage in DETECTOR}
+    files = {stage: str(own_build / stage / "1/model.plan") for stage in STAGES}
     assert deployment == replace(built(), files=files, tokenizer=str(own_build / "tokenizer.json"))
     assert deployment.max_batch == 4
     with pytest.raises(InvalidInput, match=r"needs ONNX files.*use --runtime tensorrt"):
@@ -207,7 +207,7 @@ def test_the_folder_gets_what_the_gate_settles_on(sam3, tmp_path, pretend_gpu, m
     monkeypatch.setattr(gate, "gate", judge)
     right = "fp32"
     listed = sam3(*DEMO[:3], "--output-dir", tmp_path / "a").out
-    assert [line[:4] for line in listed.splitlines()] == ["fp16", "fp32", "fp16", "fp16"]
+    assert [line[:4] for line in listed.splitlines()] == ["fp16", "fp32", *["fp16"] * 4]
     assert (tmp_path / "a" / "sam3-reference.safetensors").is_file()
     right = "none"
     assert "has refused" in sam3(*DEMO[:3], "--output-dir", tmp_path / "b", status=1).err

@@ -16,9 +16,10 @@ from support.exports import exported
 from support.masks import mask_iou
 from support.scenes import ROOT, SCENE
 
-from sam3_triton.contract import DECODER, DETECTOR, TEXT, VISION, stage_specs
+from sam3_triton.contract import DECODER, STAGES, TEXT, VISION, stage_specs
 from sam3_triton.deployment import ModelOptions
 from sam3_triton.errors import CheckpointError
+from sam3_triton.local import load
 from sam3_triton.pipeline.mask_rle import encode_masks
 from sam3_triton.pipeline.preprocess import to_model_input
 from sam3_triton.provision.materials import materialise
@@ -36,7 +37,7 @@ def types_in(path):
 
 
 @pytest.mark.parametrize("precision", ["fp32", "fp16"])
-@pytest.mark.parametrize("stage", DETECTOR)
+@pytest.mark.parametrize("stage", STAGES)
 def test_graphs_are_valid_and_follow_the_contract(stage, precision):
     deployment = exported(precision)
     model = onnx.load(deployment.files[stage])
@@ -55,7 +56,7 @@ def test_graphs_are_valid_and_follow_the_contract(stage, precision):
 def test_fp16_narrows_only_products_and_attention():
     files = exported("fp16").files
     exact = {"LayerNormalization", "InstanceNormalization", "Gelu", "Sigmoid", "Log", "Sin"}
-    nodes = [item for stage in DETECTOR for item in types_in(files[stage])]
+    nodes = [item for stage in STAGES for item in types_in(files[stage])]
     assert {node.op_type for node, _ in nodes} >= exact
     assert {kind for node, kind in nodes if node.op_type in exact} == {TensorProto.FLOAT}
     vision = types_in(files[VISION])
@@ -96,8 +97,8 @@ def test_export_fills_a_folder_and_mends_only_what_is_stale(sam3, tmp_path):
     exported("fp32"), exported("fp16")
     folder = tmp_path / "a b" / "é"
     command = ("export", *DEMO, "--output-dir", folder)
-    assert len(sam3(*command).out.splitlines()) == 4
-    names = {f"{stage}.onnx" for stage in DETECTOR} | {"tokenizer.json", "sam3-export.json"}
+    assert len(sam3(*command).out.splitlines()) == 6
+    names = {f"{stage}.onnx" for stage in STAGES} | {"tokenizer.json", "sam3-export.json"}
     names.add("sam3-reference.safetensors")
     assert {path.name for path in folder.iterdir()} == names
     assert json.loads((folder / "sam3-export.json").read_text())["format"] == 1
@@ -106,14 +107,28 @@ def test_export_fills_a_folder_and_mends_only_what_is_stale(sam3, tmp_path):
     (folder / "decoder.onnx").write_bytes(whole[:1000])
     (folder / ".partial-0123abcd.onnx").write_bytes(whole[:10])
     said = sam3(*command).err
-    assert said.count("is current") == 3 and "decoder.onnx was cut short or changed" in said
+    assert said.count("is current") == 5 and "decoder.onnx was cut short or changed" in said
     assert (folder / "decoder.onnx").read_bytes() == whole
     assert {path.name for path in folder.iterdir()} == names
 
     said = sam3(*command, "--precision", "fp16", "--stage", "Text, vision-encoder").err
     assert said.count("the precision changed from fp32 to fp16") == 2
     mixed = materialise(ModelOptions(str(folder), device="cpu"))
-    assert list(mixed.precisions.values()) == ["fp16", "fp16", "fp32", "fp32"]
+    assert list(mixed.precisions.values()) == ["fp16", "fp16", *["fp32"] * 4]
+
+
+@pytest.mark.parametrize("change", ["an earlier vision stage", "another model's clicks", "bare"])
+def test_click_stages_are_used_only_where_they_fit(own_export, change):
+    file = own_export / "sam3-export.json"
+    graphs = (manifest := json.loads(file.read_text()))["graphs"]
+    if change == "an earlier vision stage":
+        graphs[VISION]["tensors"]["outputs"].pop()
+    else:
+        graphs["click-neck"]["recipe"]["checkpoint"] = "abc"
+    file.unlink() if change == "bare" else file.write_text(json.dumps(manifest))
+    model = load(own_export, device="cpu", gate=False)
+    assert len(model.segment(SCENE, "ring")) == 3
+    assert ("select" in model.info().tasks) == (change == "bare")
 
 
 def test_bf16_at_another_size_exports_and_builds(sam3, own_export, tmp_path):

@@ -60,7 +60,8 @@ def ask(request, server, client, http, capsys, tmp_path):
         )
         if reply.status_code in (400, 413):
             raise InvalidInput(reply.json()["error"])
-        return reply.raise_for_status().json()
+        found = reply.raise_for_status().json()
+        return {name: value for name, value in found.items() if name != "image_id"}
 
     way = {"client": by_client, "command": by_command, "form": by_form}[request.param]
 

@@ -5,6 +5,7 @@ import shutil
 import httpx
 import pytest
 from safetensors.torch import load_file, save_file
+from support.scenes import ROOT
 
 from sam3_triton import InvalidInput, demo
 from sam3_triton.contract import TEXT, VISION
@@ -14,6 +15,7 @@ from sam3_triton.network.config import Config
 from sam3_triton.network.stages import load_stages
 
 NAME = "vision_encoder.backbone.layers.1.mlp.fc1.weight"
+KEY = f"detector_model.{NAME}"
 
 
 @pytest.fixture
@@ -28,14 +30,14 @@ def rewrite(folder, change):
 
 
 def test_a_missing_tensor_is_named_and_only_stops_its_own_stage(folder):
-    rewrite(folder, lambda tensors: tensors.pop(NAME))
+    rewrite(folder, lambda tensors: tensors.pop(KEY))
     with pytest.raises(CheckpointError, match=f"no tensor {NAME}"):
         load_stages(Checkpoint.open(folder), [VISION])
     assert list(load_stages(Checkpoint.open(folder), [TEXT])) == [TEXT]
 
 
 def test_a_misshapen_tensor_is_named(folder):
-    rewrite(folder, lambda tensors: tensors.update({NAME: tensors[NAME][:5]}))
+    rewrite(folder, lambda tensors: tensors.update({KEY: tensors[KEY][:5]}))
     with pytest.raises(CheckpointError, match=rf"{NAME} has shape \[5, 64\].*\[256, 64\]"):
         load_stages(Checkpoint.open(folder))
 
@@ -62,8 +64,13 @@ def test_a_folder_with_only_metas_own_file_says_what_is_wanted(tmp_path):
 def test_the_fingerprint_follows_the_weights_and_not_their_place(folder):
     original = Checkpoint.open("demo").spec.fingerprint
     assert Checkpoint.open(folder).spec.fingerprint == original
-    rewrite(folder, lambda tensors: tensors[NAME][0, 0].add_(1))
+    rewrite(folder, lambda tensors: tensors[KEY][0, 0].add_(1))
     assert Checkpoint.open(folder).spec.fingerprint != original
+
+
+def test_the_demo_keeps_the_fingerprint_that_its_exemplars_were_stored_under():
+    stored = json.loads((ROOT / "tests/fixtures/0.1.0/exemplar.json").read_text())
+    assert Checkpoint.open("demo").spec.fingerprint == stored["fingerprint"]
 
 
 def test_a_size_is_snapped_and_says_so(caplog, monkeypatch):

@@ -210,16 +210,18 @@ def test_an_image_is_seen_once_by_its_content(model):
         "image_misses": 3,
         "text_hits": 2,
         "text_misses": 2,
+        "click_hits": 0,
+        "click_misses": 0,
     }
 
 
 def test_the_cache_keeps_to_its_size_and_drops_the_least_used():
-    cache = Cache(megabytes=1)
+    cache = Cache(10)
     for key in "ab":
-        cache.put(key, key, [torch.empty(100_000)])
+        cache.put(key, key, 4)
     cache.get("a")
-    cache.put("c", "c", [torch.empty(100_000)])
-    cache.put("huge", "huge", [torch.empty(250_001)])
+    cache.put("c", "c", 4)
+    assert not cache.put("huge", "huge", 11)
     assert [cache.get(key) for key in ("a", "b", "c", "huge")] == ["a", None, "c", None]
 
 

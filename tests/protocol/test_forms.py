@@ -106,6 +106,7 @@ def test_an_answer_arrives_as_it_was_sent(data, count, labels, masks):
         {name: tensor[0] for name, tensor in sent(plain.encode_answer(found)).items()},
         {
             "image_size": [2, 3],
+            "image_id": np.array([b""], object),
             "boxes": found.boxes,
             "scores": found.scores,
             "prompt_indexes": found.prompt_indexes,

@@ -12,7 +12,7 @@ import onnx
 import pytest
 from support.exports import export_folder, exported
 
-from sam3_triton.contract import DECODER, DETECTOR, TEXT
+from sam3_triton.contract import DECODER, STAGES, TEXT
 from sam3_triton.deployment import ModelOptions
 from sam3_triton.errors import CheckpointError, InvalidInput, SetupError
 from sam3_triton.export import onnx_files
@@ -104,7 +104,7 @@ def test_a_changed_file_is_taken_if_it_still_fits(own_export):
     model = onnx.load(own_export / "decoder.onnx")
     model.doc_string = "simplified"
     onnx.save(model, own_export / "decoder.onnx")
-    assert list(opened(own_export).files) == list(DETECTOR)
+    assert list(opened(own_export).files) == list(STAGES)
     shutil.copy(own_export / "text-encoder.onnx", own_export / "decoder.onnx")
     with pytest.raises(CheckpointError, match="has no input fpn_feat_0; it has input_ids"):
         opened(own_export)

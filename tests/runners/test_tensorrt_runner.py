@@ -7,12 +7,13 @@ from unittest.mock import MagicMock, create_autospec
 
 import pytest
 import torch
+from support.clicks import check_all_clicks
 from support.exports import built, exported
 from support.scenes import CASES, FP16, ask, assert_matches
 
 from sam3_triton.artifacts.tensors import output_shapes
 from sam3_triton.artifacts.toolkit import find_toolkit
-from sam3_triton.contract import DETECTOR, TEXT, ModelSpec, axis_ranges, stage_specs
+from sam3_triton.contract import STAGES, TEXT, ModelSpec, axis_ranges, stage_specs
 from sam3_triton.errors import ServerError, SetupError
 from sam3_triton.local import load
 from sam3_triton.pipeline import Pipeline
@@ -61,13 +62,14 @@ def on_cpu(monkeypatch):
     runtime.deserialize_cuda_engine.side_effect = engines
     bindings = MagicMock(Runtime=lambda _: runtime), MagicMock(errors=[])
     monkeypatch.setattr(tensorrt, "load_bindings", lambda *_: bindings)
-    return deployment, runtime, dict(zip(DETECTOR, engines, strict=True))
+    return deployment, runtime, dict(zip(STAGES, engines, strict=True))
 
 
 def test_buffers_reach_the_plans_and_come_back(on_cpu):
     model = Pipeline(open_runner(on_cpu[0]), on_cpu[0])
     for case in CASES[:8]:
         assert_matches(ask(model, case), case, **FP16)
+    check_all_clicks(model, threads=1)
 
 
 def test_a_plan_with_other_shapes_is_not_run(on_cpu):
@@ -92,3 +94,4 @@ def test_real_plans_give_the_reference_answers():
     model = load("demo", runtime="tensorrt", gate=False)
     for case in CASES:
         assert_matches(ask(model, case), case, **FP16)
+    check_all_clicks(model)

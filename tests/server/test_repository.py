@@ -1,4 +1,5 @@
 import json
+import shutil
 from dataclasses import replace
 
 import pytest
@@ -51,6 +52,13 @@ def test_a_filled_repository_can_be_moved(plans, tmp_path):
     assert settings.deployment.tokenizer == str(moved / "pipeline/1/tokenizer.json")
     assert settings.stages["vision-encoder"].outputs["fpn_feat_0"] == "float16"
     assert settings.stages["decoder"].inputs["fpn_feat_0"] == "float32"
+
+
+def test_stages_that_a_model_lacks_do_not_stay_in_its_repository(plans, tmp_path):
+    folder = shutil.copytree(ROOT / "model_repository", tmp_path / "made")
+    assert (folder / "click-neck/config.pbtxt").exists()
+    repository.fill(folder, plans)
+    assert {path.name for path in folder.iterdir()} == {*DETECTOR, "pipeline"}
 
 
 def test_settings_of_another_format_are_refused(plans, tmp_path):

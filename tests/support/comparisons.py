@@ -24,7 +24,7 @@ def quick(monkeypatch, tmp_path, _answers):
 
     def ask_once(questions, weights, device):
         names = [(sample.name, sample.prompts) for sample in questions.samples]
-        key = repr((names, questions.spec.image_size, questions.max_batch, weights, device))
+        key = repr((names, questions.spec.image_size, questions[3:], weights, device))
         if key not in _answers:
             _answers[key] = ask(questions, weights, device)
         return _answers[key]

@@ -13,7 +13,7 @@ from support.servers import serve
 
 from sam3_triton import demo
 from sam3_triton.artifacts.toolkit import Toolkit
-from sam3_triton.contract import DETECTOR
+from sam3_triton.contract import DETECTOR, STAGES
 from sam3_triton.deployment import ModelOptions
 from sam3_triton.errors import CheckpointError, SetupError
 from sam3_triton.provision.prepare import prepare
@@ -76,11 +76,13 @@ def test_a_server_is_compared_by_its_detections(verify, server):
     code, out, _ = verify("--url", server.http, "--json", *ON_CPU)
     report = json.loads(out)
     assert (code, report["verdict"]) == (0, "passed")
-    assert {check["stage"] for check in report["checks"]} == {"detections"}
+    assert {check["stage"] for check in report["checks"]} == {"detections", "selections"}
 
 
 def test_a_server_whose_weights_are_not_here_is_unverified(verify, server, monkeypatch, tmp_path):
-    other = changed_demo(tmp_path / "other", lambda x: x["text_projection.weight"].mul_(2))
+    other = changed_demo(
+        tmp_path / "other", lambda x: x["detector_model.text_projection.weight"].mul_(2)
+    )
     monkeypatch.setattr(demo, "CHECKPOINT", other)
     code, out, _ = verify("--url", server.grpc, *ON_CPU)
     assert code == 3 and "UNVERIFIED" in out and "--reference" in out
@@ -89,13 +91,13 @@ def test_a_server_whose_weights_are_not_here_is_unverified(verify, server, monke
 def test_a_split_server_with_other_weights_fails_at_the_stage_that_differs(
     verify, split_server, tmp_path
 ):
-    name = "geometry_encoder.output_layer_norm.weight"
+    name = "detector_model.geometry_encoder.output_layer_norm.weight"
     other = changed_demo(tmp_path / "other", lambda tensors: tensors[name].mul_(1.5))
     code, out, _ = verify("--url", split_server.grpc, "--reference", other, "--json", *ON_CPU)
     report = json.loads(out)
     assert (code, report["verdict"], report["diverges"]) == (1, "failed", "geometry-encoder")
     stages = {check["stage"] for check in report["checks"] if check["passed"]}
-    assert stages >= set(DETECTOR) - {"geometry-encoder"}
+    assert stages >= set(STAGES) - {"geometry-encoder"}
     assert "Nothing shows that demo was made from" in report["notes"][0]
 
 
@@ -139,6 +141,8 @@ def test_bad_input_is_named(verify, arguments, message):
 
 
 def test_a_reference_with_a_missing_tensor_is_refused(tmp_path):
-    folder = changed_demo(tmp_path / "other", lambda tensors: tensors.pop("text_projection.bias"))
+    folder = changed_demo(
+        tmp_path / "other", lambda tensors: tensors.pop("detector_model.text_projection.bias")
+    )
     with pytest.raises(CheckpointError, match=r"no tensor text_projection\.bias"):
         load_reference(folder)

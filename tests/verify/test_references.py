@@ -51,6 +51,20 @@ def test_without_transformers_our_own_modules_are_the_reference(quick, monkeypat
     assert report.failures[0].stage == TEXT
 
 
+@pytest.mark.parametrize(
+    ("stage", "output", "factor", "measure"),
+    [
+        ("click-neck", "click_feat_2", 0.3, "score difference"),
+        ("click-decoder", "click_masks", -1, "mask IoU"),
+    ],
+)
+def test_stored_answers_judge_clicks_too(quick, folder, stage, output, factor, measure):
+    corrupt(*[folder / f"{stage}.onnx"] * 2, output, factor)
+    model = materialise(replace(HALF, checkpoint=str(folder), max_batch=1))
+    failures = {(x.stage, x.measure) for x in compare.verify_deployment(model).failures}
+    assert ("selections", measure) in failures and {x[0] for x in failures} == {"selections"}
+
+
 def test_an_export_is_verified_by_the_answers_that_it_carries(verify, folder):
     assert (folder / ANSWERS).stat().st_size < 3e6
     code, out, _ = verify("--checkpoint", folder, "--max-batch=1", "--device=cpu", "--json")

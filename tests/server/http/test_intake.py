@@ -10,7 +10,7 @@ from support.scenes import SCENE
 from support.servers import wait_for
 
 from sam3_triton.limits import Limits
-from sam3_triton.server.http import Backend, create_api, create_metrics, intake, segment
+from sam3_triton.server.http import Backend, create_api, create_metrics, intake, v1
 from sam3_triton.server.http.api import Front
 
 RAW = {"url": "/v1/segment?prompt=a", "headers": {"Content-Type": "image/png"}}
@@ -130,7 +130,7 @@ def test_while_triton_is_down_health_and_metrics_still_answer(stuck):
 
 
 def test_a_bug_shows_the_caller_only_a_request_id(stuck, monkeypatch):
-    monkeypatch.setattr(segment, "_question", lambda *_: {}["a secret"])
+    monkeypatch.setattr(v1, "_detect_request", lambda *_: {}["a secret"])
     reply = stuck.http.segment(prompt="a")
     message = f"internal error; see request {reply.headers['X-Request-Id']} in the log"
     assert (reply.status_code, reply.json()) == (500, {"error": message}) and stuck.holds(0)

@@ -70,7 +70,7 @@ def test_an_exemplar_is_sent_as_a_file(server, http, command, tmp_path):
     with Client(server.grpc) as client:
         client.exemplar(SCENE, Box(281, 9, 116, 116), "sun").save(path := tmp_path / "sun.json")
     files = {"image": SCENE.read_bytes(), "exemplar": path.read_bytes()}
-    reply = http.post("/v1/segment", files=files)
+    reply = http.post("/v1/segment?use_cache=false", files=files)
     assert reply.text == command("--exemplar", path) and '"sun"' in reply.text
 
 
@@ -79,7 +79,7 @@ def test_every_option_of_the_command_has_a_field():
     of_the_server = {"image", "url", "checkpoint", "runtime", "size", "precision", "device"}
     of_the_server |= {"max_pixels", "max_bytes"}
     fields = {"phrases": "prompt", "exemplars": "exemplar", "no_masks": "masks"}
-    fields |= {"output": "format", "as_json": "format"}
+    fields |= {"output": "format", "as_json": "format", "cutouts": "format"}
     options = set(inspect.signature(segment).parameters) - of_the_server
     assert {fields.get(name, name) for name in options} <= set(SegmentForm.model_fields)
 
@@ -128,7 +128,7 @@ def test_a_picture_comes_with_the_warnings_that_fit(http):
 @pytest.mark.skipif(not shutil.which("curl"), reason="curl is not installed")
 def test_curl_sends_every_box(server, command):
     boxes = "pos:29,34,119,119 neg:281,9,116,116"
-    fields = [f"image=@{SCENE}", "prompt=circle", f"boxes={boxes}"]
+    fields = [f"image=@{SCENE}", "prompt=circle", f"boxes={boxes}", "use_cache=false"]
     call = ["curl", "--noproxy", "*", *(f"-F{field}" for field in fields)]
     reply = subprocess.check_output([*call, f"{server.http}/v1/segment"], text=True)
     assert reply == command("--prompt=circle", *(f"--boxes={box}" for box in boxes.split()))
@@ -149,7 +149,7 @@ def test_the_picture_is_upright_and_has_no_orientation(http):
         ({"conf": "high"}, "conf is 'high'; it must be a valid number"),
         ({"conf": [0.1, 0.9]}, "conf is given twice"),
         ({"masks": "maybe"}, "masks is 'maybe'; it must be a valid boolean"),
-        ({"format": "gif"}, "format is 'gif'; it must be 'json', 'png' or 'jpeg'"),
+        ({"format": "gif"}, "format is 'gif'; it must be 'json', 'png', 'jpeg', 'cutouts' or"),
         ({"max_detections": -1}, "max_detections is -1"),
         ({"timeout": "nan"}, "timeout is 'nan'"),
         ({"tile": 3}, "tile is 3"),

@@ -17,7 +17,7 @@ _run_batch, _run = Pipeline.run_batch, TorchRunner.run
 
 
 def run_batch(self, requests):
-    if any(request.prompts[0].text == "hold" for request in requests):
+    if any(x.task == "detect" and x.prompts[0].text == "hold" for x in requests):
         file = Path(os.environ["HELD_REQUESTS"], str(threading.get_ident()))
         file.touch()
         while file.exists():

@@ -138,13 +138,11 @@ def _read(kind: type[F], body: bytes, content_type: str, query: bytes) -> tuple[
     fields = [form.Field(name, value.encode("latin-1")) for name, value in pairs]
     is_form = content_type.lower().startswith("multipart/")
     fields += form.parse(body, content_type) if is_form else [form.Field("image", body)]
-    asked = kind.read([field for field in fields if field.name != "image"])
     files = [field for field in fields if field.name == "image"]
-    if asked.image_id and not files:
-        return form.Field("image", b""), asked
-    if len(files) != 1:
+    if len(files) > 1 or not (files or any(x.name.replace("-", "_") == "image_id" for x in fields)):
         raise InvalidInput(f"the form has {len(files)} fields named image; give 1: {kind.example}")
-    return files[0], asked
+    asked = kind.read([field for field in fields if field.name != "image"])
+    return files[0] if files else form.Field("image", b""), asked
 
 
 # These refuse what they can, so that a bad request need not wait in the queue to be told.
