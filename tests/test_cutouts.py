@@ -1,5 +1,3 @@
-import shutil
-
 import numpy as np
 import pytest
 from PIL import Image
@@ -44,26 +42,25 @@ def test_the_files_hold_each_object(found, tmp_path):
         assert np.array_equal(Image.open(mask), found.mask(row) * 255)
 
 
-def test_a_second_run_replaces_only_its_own_files(pipeline, found, tmp_path):
-    found.save_cutouts(SCENE, tmp_path)
-    shutil.copyfile(SCENE, tmp_path / "scene1-circle-009.png")
-    pipeline.segment(SCENE, "circle", max_detections=1).save_cutouts(SCENE, tmp_path)
-    rings = [f"scene1-ring-00{number}.png" for number in (1, 2, 3)]
-    assert names(tmp_path) == ["scene1-circle-001.png", "scene1-circle-009.png", *rings]
+def test_transparency_is_kept(found, tmp_path):
+    pixels = np.dstack([np.asarray(images.load(SCENE)), np.full((480, 640), 128, np.uint8)])
+    wanted = np.array(found.cutout(SCENE, 0))
+    wanted[..., 3] = wanted[..., 3] // 255 * 128
+    for name in ("a.png", "a.tif"):
+        Image.fromarray(pixels).save(tmp_path / name)
+    for image in (pixels, Image.fromarray(pixels), tmp_path / "a.png", tmp_path / "a.tif"):
+        assert np.array_equal(found.cutout(image, 0), wanted)
+    assert images.load(tmp_path / "a.png").mode == "RGB"
 
 
-def test_an_edited_file_or_another_pictures_is_never_replaced(pipeline, found, tmp_path):
+def test_later_runs_lose_nothing_and_repeat_nothing(found, tmp_path):
     folder, namesake = tmp_path / "out", tmp_path / SCENE.name
-    first = found.save_cutouts(SCENE, folder)[0]
     images.load(SCENE).point(lambda value: value // 16 * 16).save(namesake)
-    before = {path: path.read_bytes() for path in folder.iterdir()}
-    with pytest.raises(InvalidInput, match="not of this picture"):
-        pipeline.segment(namesake, "circle").save_cutouts(namesake, folder)
-    assert {path: path.read_bytes() for path in folder.iterdir()} == before
-
-    Image.open(first).rotate(90).save(first)
-    with pytest.raises(InvalidInput, match="has been edited"):
-        found.save_cutouts(SCENE, folder)
+    first = [found[row].save_cutouts(SCENE, folder)[0] for row in range(len(found))]
+    first[0].write_bytes(b"retouched")
+    assert found[0].save_cutouts(SCENE, folder) == first[:1]
+    found[0].save_cutouts(namesake, folder)
+    assert len(names(folder)) == len(found) + 1 and first[0].read_bytes() == b"retouched"
 
 
 def test_a_label_is_never_a_path(pipeline, tmp_path):
@@ -76,8 +73,9 @@ def test_both_commands_write_them(tmp_path):
     folders = ("--cutouts", tmp_path / "cut", "--masks", tmp_path / "masks")
     assert sam3("segment", SCENE, "--prompt=ring", *folders, *DEMO).code == 0
     assert sam3("select", SCENE, "--object=338,66", *folders, *DEMO).code == 0
-    stems = ["scene1-object-001", "scene1-ring-001", "scene1-ring-002", "scene1-ring-003"]
-    assert names(tmp_path / "cut") == [f"{stem}.png" for stem in stems]
-    assert names(tmp_path / "masks") == [f"{stem}-mask.png" for stem in stems]
+    stems = ["scene1-001-object", "scene1-001-ring", "scene1-002-ring", "scene1-003-ring"]
+    cutouts = names(tmp_path / "cut")
+    assert [name.rpartition("-")[0] for name in cutouts] == stems
+    assert names(tmp_path / "masks") == [name.replace(".png", "-mask.png") for name in cutouts]
     refused = sam3("segment", SCENE, "--prompt=ring", "--no-masks", *folders, *DEMO)
     assert refused.code == 2 and "need masks" in refused.err

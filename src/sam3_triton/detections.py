@@ -140,23 +140,21 @@ class Detections:
         >>> found.cutout(demo.SAMPLE, 0).mode
         'RGBA'
         """
-        picture = self._picture(image)
-        pieces = cutouts.Pieces(picture.size, self.labels, self._require_rles(), picture)
-        return pieces.picture(index)
+        return cutouts.cut_out(self._require_rles()[index], self._picture(image))
 
     def save_cutouts(self, image: images.ImageLike, folder: str | os.PathLike[str]) -> list[Path]:
-        """Each object's `cutout` as a PNG file, in place of those that it had for these labels.
+        """Each object's `cutout` as a PNG file. No file that is there is replaced.
 
-        >>> found["ring"].save_cutouts(demo.SAMPLE, "cut")[0].name
-        'sample-ring-001.png'
+        >>> found["ring"].save_cutouts(demo.SAMPLE, "cut")[0].match("sample-001-ring-*.png")
+        True
         """
         return self._save(image, Path(folder), masks=False)
 
     def save_masks(self, image: images.ImageLike, folder: str | os.PathLike[str]) -> list[Path]:
         """The same for each object's mask: white on black, at the size of `image`.
 
-        >>> found["ring"].save_masks(demo.SAMPLE, "cut")[0].name
-        'sample-ring-001-mask.png'
+        >>> found["ring"].save_masks(demo.SAMPLE, "cut")[0].match("sample-001-ring-*-mask.png")
+        True
         """
         return self._save(image, Path(folder), masks=True)
 
@@ -250,12 +248,12 @@ class Detections:
 
     def _save(self, image: images.ImageLike, folder: Path, masks: bool) -> list[Path]:
         name = image if isinstance(image, str | os.PathLike) else "image"
-        series = cutouts.Series(folder, name, self._picture(image), masks)
-        return series.save(self.labels, self._require_rles(), self.prompt_labels)
+        objects = zip(self.labels, self._require_rles(), strict=True)
+        return cutouts.write_folder(folder, name, self._picture(image), objects, masks)
 
     def _picture(self, image: images.ImageLike) -> Image.Image:
         pixels = max(self.width * self.height, Limits.max_pixels)  # the model has taken it
-        picture = images.load(image, Limits(max_bytes=2**31, max_pixels=pixels))
+        picture = images.load_with_alpha(image, Limits(max_bytes=2**31, max_pixels=pixels))
         if picture.size != (self.width, self.height):
             raise InvalidInput(
                 f"the picture is {picture.width} x {picture.height}, but the objects were found "

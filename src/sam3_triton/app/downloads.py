@@ -9,7 +9,7 @@ from typing import IO
 from sam3_triton import draw, images
 from sam3_triton.app.answers import Shown
 from sam3_triton.app.pictures import Picture
-from sam3_triton.cutouts import Pieces, safe_stem
+from sam3_triton.cutouts import cut_out, safe_stem, write_zip
 from sam3_triton.limits import Limits
 from sam3_triton.masks import rle
 
@@ -65,8 +65,8 @@ def _write_coco(file: IO[bytes], picture: Picture, shown: Shown, limits: Limits)
 
 def _write_cutouts(file: IO[bytes], picture: Picture, shown: Shown, limits: Limits) -> None:
     """One transparent PNG for each object, numbered as in the table."""
-    image, found = images.load(picture.data, limits), shown.found
-    Pieces(image.size, found.labels, found.rles or (), image).zip(file)
+    image, found = images.load_with_alpha(picture.data, limits), shown.found
+    write_zip(file, found.labels, (cut_out(counts, image) for counts in found.rles or ()))
 
 
 DOWNLOADS = {

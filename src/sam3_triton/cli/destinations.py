@@ -12,9 +12,10 @@ from typer import Option
 from sam3_triton import draw, images, outputs
 from sam3_triton.cli import options
 from sam3_triton.cli.results import print_detections
-from sam3_triton.cutouts import Series
+from sam3_triton.cutouts import write_folder
 from sam3_triton.detections import Detections
 from sam3_triton.errors import InvalidInput
+from sam3_triton.images.samples import upright_rgb
 from sam3_triton.limits import Limits
 
 log = logging.getLogger(__name__)
@@ -43,7 +44,8 @@ class Destinations:
                 raise InvalidInput("--cutouts and --masks need masks: leave out --no-masks")
 
     def picture(self, image: images.ImageLike, limits: Limits) -> Image.Image | None:
-        return images.load(image, limits) if self.output or self.cutouts or self.masks else None
+        wanted = self.output or self.cutouts or self.masks
+        return images.load_with_alpha(image, limits) if wanted else None
 
     def send(self, found: Detections, name: Path, picture: Image.Image | None) -> None:
         for warning in found.warnings:
@@ -55,14 +57,15 @@ class Destinations:
         if picture is None:
             return
         if self.output:
-            marked = (
-                draw.blur(picture, found) if self.blur else draw.draw(picture, found, semantic=True)
-            )
+            flat = upright_rgb(picture)
+            marked = draw.blur(flat, found) if self.blur else draw.draw(flat, found, semantic=True)
             outputs.save_picture(marked, self.output)
             note = ", with nothing blurred" if self.blur and not len(found) else ""
             log.info("Wrote %s%s", self.output, note)
         for folder, noun in ((self.cutouts, "cut-out"), (self.masks, "mask")):
             if folder:
-                series = Series(folder, name, picture, masks=noun == "mask")
-                count = len(series.save(found.labels, found.rles or (), found.prompt_labels))
-                log.info("Wrote %d %s%s to %s", count, noun, "s" * (count != 1), folder)
+                objects = zip(found.labels, found.rles or (), strict=True)
+                paths = write_folder(folder, name, picture, objects, masks=noun == "mask")
+                log.info("%d %s%s in %s", len(paths), noun, "s" * (len(paths) != 1), folder)
+                for path in paths:
+                    log.info("  %s", path.name)

@@ -18,7 +18,14 @@ from PIL import Image, ImageFile, UnidentifiedImageError
 
 from sam3_triton import tracebacks
 from sam3_triton.errors import InvalidImage, InvalidInput
-from sam3_triton.images.samples import Pixels, from_array, orientation, to_8_bits, upright_rgb
+from sam3_triton.images.samples import (
+    KEEP_ALPHA,
+    Pixels,
+    from_array,
+    orientation,
+    to_8_bits,
+    upright_rgb,
+)
 from sam3_triton.limits import Limits
 
 ImageLike = str | os.PathLike[str] | bytes | IO[bytes] | Image.Image | NDArray[Any]
@@ -82,6 +89,15 @@ def load(image: ImageLike, limits: Limits | None = None, page: int | None = None
             return decode(data, limits or Limits(), page)
         (limits or Limits()).check_pixels(data.shape[1], data.shape[0])
         return Image.fromarray(data)
+
+
+def load_with_alpha(image: ImageLike, limits: Limits | None = None) -> Image.Image:
+    """As `load`, but a picture that has transparency keeps it, as RGBA."""
+    token = KEEP_ALPHA.set(True)
+    try:
+        return load(image, limits)
+    finally:
+        KEEP_ALPHA.reset(token)
 
 
 def pages(image: ImageLike) -> list[int]:

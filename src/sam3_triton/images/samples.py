@@ -1,5 +1,6 @@
 """From samples of any type and depth, with or without transparency, to upright 8-bit RGB."""
 
+from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,8 @@ from sam3_triton.errors import InvalidImage
 
 Pixels = NDArray[np.uint8]  # [height, width, 3], RGB
 
+# Every format and kind of image ends in `upright_rgb`, which gives RGBA while this is set.
+KEEP_ALPHA = ContextVar("keep_alpha", default=False)
 _TURNS = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -40,11 +43,12 @@ def upright_rgb(image: Image.Image, exif_orientation: int | None = None) -> Imag
         if (key := image.info.get("transparency")) is not None:
             grey[samples == key] = 255
         image = Image.fromarray(grey)
+    mode = "RGBA" if KEEP_ALPHA.get() and image.has_transparency_data else "RGB"
     if image.has_transparency_data:
-        white = Image.new("RGBA", image.size, "white")
-        image = Image.alpha_composite(white, image.convert("RGBA"))
-    if image.mode != "RGB":
-        image = image.convert("RGB")
+        behind = Image.new("RGBA", image.size, "white" if mode == "RGB" else 0)
+        image = Image.alpha_composite(behind, image.convert("RGBA"))
+    if image.mode != mode:
+        image = image.convert(mode)
     if turn is not None:
         image = image.transpose(turn)
         image.info = {}  # or whoever is given it next would turn it again

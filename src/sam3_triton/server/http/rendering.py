@@ -2,11 +2,12 @@
 
 import io
 import json
+from collections.abc import Iterator
 
 import numpy as np
+from PIL import Image
 
-from sam3_triton import draw, images
-from sam3_triton.cutouts import Pieces
+from sam3_triton import cutouts, draw, images
 from sam3_triton.detections import Detections
 from sam3_triton.errors import InvalidInput
 from sam3_triton.limits import Limits
@@ -40,7 +41,7 @@ def body(image: bytes, found: Detections, asked: Form, limits: Limits) -> str | 
         return _json(found, asked)
     file = io.BytesIO()
     if asked.format in _ZIPPED_PIXELS:
-        _pieces(image, found, asked.format, limits).zip(file)
+        cutouts.write_zip(file, found.labels, _pieces(image, found, asked.format, limits))
         return file.getvalue()
     if asked.format == "jpeg" and max(found.width, found.height) > _LONGEST_JPEG_SIDE:
         raise InvalidInput(f"a JPEG's side is at most {_LONGEST_JPEG_SIDE:,} pixels; ask for png")
@@ -53,7 +54,7 @@ def body(image: bytes, found: Detections, asked: Form, limits: Limits) -> str | 
     return file.getvalue()
 
 
-def _pieces(image: bytes, found: Detections, kind: str, limits: Limits) -> Pieces:
+def _pieces(image: bytes, found: Detections, kind: str, limits: Limits) -> Iterator[Image.Image]:
     size, masks = (found.width, found.height), found.rles or []
     pixels = len(masks) * found.width * found.height
     if kind == "cutouts" and masks:
@@ -64,8 +65,10 @@ def _pieces(image: bytes, found: Detections, kind: str, limits: Limits) -> Piece
             f"the {len(masks)} {kind} have {pixels:,} pixels; the limit is "
             f"{_ZIPPED_PIXELS[kind]:,}. Ask for fewer objects, or for JSON"
         )
-    source = images.decode(image, limits) if kind == "cutouts" else None
-    return Pieces(size, found.labels, masks, source)
+    if kind == "masks":
+        return (cutouts.mask_picture(counts, size) for counts in masks)
+    source = images.load_with_alpha(image, limits)
+    return (cutouts.cut_out(counts, source) for counts in masks)
 
 
 def _json(found: Detections, asked: Form) -> str:
