@@ -9,12 +9,13 @@ import sys
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from support.exports import export_folder
+from support.exports import export_folder, exported
 from support.scenes import ROOT, SCENE
 from support.servers import serve
 
 from sam3_triton import demo, images
 from sam3_triton.contract import DETECTOR, VISION
+from sam3_triton.network.checkpoint import LINEAGE, Checkpoint
 from sam3_triton.pipeline.preprocess import to_model_input
 
 TOY = ROOT / "tests/support/toy"
@@ -35,6 +36,9 @@ def test_they_export_serve_and_cross_the_wire(pipeline, tmp_path):
     weights = shutil.copytree(demo.CHECKPOINT, tmp_path / "weights") / "model.safetensors"
     detector = {name: x for name, x in load_file(weights).items() if "tracker" not in name}
     save_file(detector | {"meter.scale": torch.tensor([SCALE])}, weights, {"format": "pt"})
+    # The detector is the demo's, so its graphs are copied from the cache.
+    same = {Checkpoint.open(weights.parent).spec.fingerprint: exported().spec.fingerprint}
+    (weights.parent / LINEAGE).write_text(json.dumps(same))
     export = tmp_path / "export"
     flags = (f"--checkpoint={weights.parent}", "--device=cpu", f"--output-dir={export}")
     python("-m", "sam3_triton", "export", *flags)

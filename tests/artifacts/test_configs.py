@@ -4,6 +4,7 @@ import shutil
 import subprocess
 import sys
 from dataclasses import replace
+from itertools import product
 
 import onnx
 import pytest
@@ -13,16 +14,17 @@ from support.scenes import ROOT
 from tritonclient.grpc.model_config_pb2 import ModelConfig, ModelInstanceGroup
 
 from sam3_triton.artifacts.configs import onnx_config, stage_config, to_text
-from sam3_triton.contract import DECODER, DETECTOR, GEOMETRY, STAGES, TEXT, VISION
+from sam3_triton.contract import DECODER, DETECTOR, STAGES, TEXT, VISION
 from sam3_triton.deployment import ModelOptions
 from sam3_triton.errors import InvalidInput
 from sam3_triton.provision.materials import materialise
 
-BATCHES = {VISION: 4, TEXT: 8, GEOMETRY: 0, DECODER: 0}
+BATCHES = dict.fromkeys(STAGES, 0) | {VISION: 4, TEXT: 8}
 
 
-@pytest.mark.parametrize("kind", ["fp32", "fp16", "published"])
-@pytest.mark.parametrize("stage", STAGES)
+@pytest.mark.parametrize(
+    ("stage", "kind"), [*product(STAGES, ["fp32", "fp16"]), *product(DETECTOR, ["published"])]
+)
 def test_stage_configs_agree_with_their_graphs(stage, kind):
     if kind == "published":
         deployment = materialise(ModelOptions(str(published_folder()), device="cpu"))

@@ -117,7 +117,7 @@ def test_the_curl_examples_run(server, tmp_path):
     forms, tensors = examples("http.md", "sh")
     printed = run(["bash", "-ec"], forms.replace("curl ", "curl -w '\\n' "), server, tmp_path)
     answers = [json.loads(line) for line in printed.splitlines() if line]
-    assert len(answers) == 2 and all(answer["detections"] for answer in answers)
+    assert len(answers) == 3 and all(answer["detections"] for answer in answers)
     assert (tmp_path / "drawn.png").read_bytes().startswith(b"\x89PNG")
 
     outputs = json.loads(run(["bash", "-ec"], tensors, server, tmp_path))["outputs"]

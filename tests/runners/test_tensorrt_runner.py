@@ -34,7 +34,11 @@ def context_for(stage, runner):
         )
 
     def execute(stream):
-        results = runner.run(stage.name, {x.name: view(x, shapes[x.name]) for x in stage.inputs})
+        results = runner.run(
+            stage.name,
+            {x.name: view(x, shapes[x.name]) for x in stage.inputs},
+            stage.all_output_names,
+        )
         for tensor in stage.outputs:
             view(tensor, results[tensor.name].shape).copy_(results[tensor.name])
         return True

@@ -132,4 +132,4 @@ def test_schemathesis_finds_no_server_error(guarded, tmp_path):
     settings = '[checks.not_a_server_error]\nexpected-statuses = ["2xx", "4xx", "504"]\n'
     (tmp_path / "schemathesis.toml").write_text(settings)
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
-    assert done.returncode == 0 and "Tested: 8" in done.stdout, done.stdout[-5000:] + done.stderr
+    assert done.returncode == 0 and "Tested: 9" in done.stdout, done.stdout[-5000:] + done.stderr
