@@ -9,6 +9,9 @@ import pytest
 from hypothesis import settings
 from support.scenes import SCENE
 
+# These go first, so that no worker is left with one at the end.
+SLOW_FILES = ("test_clicks", "test_contract", "test_parity", "test_recovery", "test_bench")
+
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
@@ -19,11 +22,12 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 
 @pytest.hookimpl(optionalhook=True)
 def pytest_xdist_auto_num_workers():
-    """None with a GPU, since some of its tests measure or fill its memory."""
-    return 0 if shutil.which("nvidia-smi") else min(os.cpu_count(), 4)
+    """None with a GPU, whose memory some tests fill. One is spare, since they wait for exports."""
+    return 0 if shutil.which("nvidia-smi") else min(os.cpu_count() + 1, 4)
 
 
 def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: item.path.stem not in SLOW_FILES)
     if marked := [item for item in items if item.get_closest_marker("gpu")]:
         import torch
 

@@ -145,7 +145,7 @@ def test_downloads(app, backend, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("text", "stem"), [("..", "untitled"), ("-rf *", "rf"), ("猫" * 99, "猫" * 50)]
+    ("text", "stem"), [("..", "untitled"), ("-rf *", "rf"), ("猫" * 99, "猫" * 33)]
 )
 def test_safe_stem(text, stem):
     assert safe_stem(text) == stem

@@ -220,7 +220,8 @@ def test_plans_without_weights_are_not_delivered_if_the_gate_fails(
 ):
     source, out = tmp_path / "whole" if whole else export_folder("fp16"), tmp_path / "out"
     if whole:
-        sam3("export", *DEMO[1:], "--whole", "--prompt=ring", "--output-dir", source)
+        baked = ("--whole", "--prompt=circle,red square", "--max-objects=12")  # as other tests do
+        sam3("export", *DEMO[1:], *baked, "--precision=fp16", "--output-dir", source)
     monkeypatch.setattr(gate, "gate", lambda _: SimpleNamespace(verdict="failed", summary="NaN"))
     said = sam3("build", "--onnx", source, "--output-dir", out, status=1).err
     assert "has refused this model. NaN" in said and not list(out.iterdir())

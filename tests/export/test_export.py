@@ -154,7 +154,7 @@ def test_the_whole_model_answers_as_the_pipeline_does_and_builds(sam3, pipeline,
     options = ("--whole", "--prompt", "circle, red square,", "--max-objects", 12)
     can_build = find_spec("tensorrt_rtx_bindings") is not None
     if can_build:
-        assert "Built whole" in sam3("build", *DEMO[:2], *options).err
+        assert "Built whole" in sam3("build", *DEMO[:2], *options, "--force").err
     sam3("export", *DEMO, "--precision", "fp16", "--output-dir", tmp_path, *options)
     names = {"whole.onnx", "sam3-export.json", "sam3-reference-whole.safetensors"}
     assert {path.name for path in tmp_path.iterdir()} == names

@@ -9,7 +9,6 @@ import pytest
 from safetensors.torch import load_file, save_file
 from support.exports import built, export_folder
 from support.scenes import SCENE
-from support.servers import serve
 
 from sam3_triton import demo
 from sam3_triton.artifacts.toolkit import Toolkit
@@ -37,12 +36,6 @@ while True:
     for pair in (ends, ends[::-1]):
         threading.Thread(target=pump, args=pair, daemon=True).start()
 """
-
-
-@pytest.fixture(scope="module")
-def split_server():
-    with serve("--checkpoint", "demo", *ON_CPU, "--split") as running:
-        yield running
 
 
 def changed_demo(folder, change):

@@ -21,7 +21,7 @@ from sam3_triton.verify import compare, expected
 from sam3_triton.verify.report import Report
 
 HALF = ModelOptions("demo", "onnx", precision="fp16", device="cpu", max_batch=1)
-BAKED = delivery.Whole(["circle", "blue square"], 20)
+BAKED = delivery.Whole(["circle", "red square"], 12)
 
 
 @pytest.fixture(scope="module")
