@@ -92,7 +92,7 @@ lint:
 
 # Run the tests
 test *args:
-    @{{ run_tests }}pytest --numprocesses auto --dist loadfile --no-loadscope-reorder "$@"
+    @{{ run_tests }}pytest --numprocesses auto --dist loadgroup --no-loadscope-reorder "$@"
 
 # Replay the Dockerfile without Docker, and serve from it. Needs root, on Debian or Ubuntu
 replay python="python3.12":

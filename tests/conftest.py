@@ -9,9 +9,6 @@ import pytest
 from hypothesis import settings
 from support.scenes import SCENE
 
-# These go first, so that no worker is left with one at the end.
-SLOW_FILES = ("test_clicks", "test_contract", "test_parity", "test_recovery", "test_bench")
-
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
@@ -26,8 +23,16 @@ def pytest_xdist_auto_num_workers():
     return 0 if shutil.which("nvidia-smi") else min(os.cpu_count() + 1, 4)
 
 
-def pytest_collection_modifyitems(items):
-    items.sort(key=lambda item: item.path.stem not in SLOW_FILES)
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(config, items):
+    # A file stays on one worker. So do all that need the split server, which takes long to start.
+    paths = {item.path for item in items}
+    groups = {x: "split" if "split_server" in x.read_text() else str(x) for x in paths}
+    items.sort(key=lambda item: groups[item.path] != "split" and item.path.stem != "test_contract")
+    for item in items:
+        item.add_marker(pytest.mark.xdist_group(groups[item.path]))
+        if item.get_closest_marker("slow") and os.cpu_count() < 4 and not config.option.markexpr:
+            item.add_marker(pytest.mark.skip(reason="slow on so few cores: run with -m slow"))
     if marked := [item for item in items if item.get_closest_marker("gpu")]:
         import torch
 

@@ -96,6 +96,7 @@ def test_an_image_that_was_not_cached_gives_no_figure(pipeline, caplog):
     assert "did not cache the image" in caplog.text
 
 
+@pytest.mark.slow
 def test_a_fast_mode_is_named_by_the_size_that_ran():
     flags = ("--size", 140, "--device", "cpu", "--baselines", "none", "--quick", "--fast-modes")
     text = sam3("bench", "--checkpoint", "demo", "--image", SCENE, *flags, *FEW).out

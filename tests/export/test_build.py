@@ -65,7 +65,7 @@ def pretend_gpu(monkeypatch):
         monkeypatch.setattr(module, "cuda_obstacle", lambda: "")
 
 
-@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+@pytest.mark.parametrize("precision", [pytest.param("fp32", marks=pytest.mark.slow), "fp16"])
 def test_all_stages_build_into_a_repository(sam3, tmp_path, precision):
     graphs = exported(precision).files
     done = sam3(*DEMO, "--output-dir", tmp_path, *["--precision", "fp32"] * (precision == "fp32"))
@@ -85,6 +85,7 @@ def test_all_stages_build_into_a_repository(sam3, tmp_path, precision):
     assert manifest["graphs"][DECODER]["recipe"]["profiles"]["mask_ranks"] == [[1], [30], [30]]
 
 
+@pytest.mark.slow
 def test_published_files_build_but_for_the_plugin_that_rtx_lacks(sam3, tmp_path):
     source, output = shutil.copytree(published_folder(), tmp_path / "in"), tmp_path / "out"
     model = onnx.load(source / "geometry-encoder.onnx")

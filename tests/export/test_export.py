@@ -131,6 +131,7 @@ def test_click_stages_are_used_only_where_they_fit(own_export, change):
     assert ("select" in model.info().tasks) == (change == "bare")
 
 
+@pytest.mark.slow
 def test_bf16_at_another_size_exports_and_builds(sam3, own_export, tmp_path):
     options = ("--stage", "vision", "--precision", "bf16", "--size", 110)
     said = sam3("export", *DEMO, "--output-dir", own_export, *options).err

@@ -21,6 +21,8 @@ from sam3_triton.verify.distances import output_errors
 from sam3_triton.verify.expected import model_input
 from sam3_triton.verify.report import BOUNDS
 
+pytestmark = pytest.mark.slow
+
 SAM2 = "facebook/sam2.1-hiera-tiny"  # its tensors have the names and shapes of SAM 3's tracker
 SPEC = ModelSpec(image_size=1024, grid=64)
 PHOTOGRAPHS = {

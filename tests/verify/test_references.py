@@ -117,6 +117,7 @@ def test_the_whole_model_is_verified_by_its_own_answers(verify, folder):
 
 
 @pytest.mark.parametrize(("output", "factor"), [("scores", 0.0), ("masks", np.inf), ("masks", -1)])
+@pytest.mark.slow
 def test_a_faulty_whole_model_is_exported_in_fp32(
     quick, said, exported, monkeypatch, tmp_path, output, factor
 ):

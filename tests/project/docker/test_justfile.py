@@ -10,7 +10,7 @@ COMMANDS = ("demo", "app", "segment", "export", "build", "verify", "doctor", "be
 RECIPES = {name: ["sam3", name] for name in COMMANDS} | {
     "serve-local": ["sam3", "serve"],
     "soak": ["python", "scripts/soak.py"],
-    "test": ["pytest", "--numprocesses", "auto", "--dist", "loadfile"],
+    "test": ["pytest", "--numprocesses", "auto", "--dist", "loadgroup", "--no-loadscope-reorder"],
     "in-docker": ["docker", "compose", "run", "--rm", "server"],
 }
 pytestmark = pytest.mark.skipif(JUST is None, reason="just is not installed")

@@ -205,6 +205,7 @@ def test_a_backslash_in_a_files_name(model, save, folder, out, expected):
     assert list(evaluate_model(model, truth, folder, SHAPES).skipped) == ["a/b.png"]
 
 
+@pytest.mark.slow
 def test_memory_does_not_grow_with_the_classes(save):
     def peak(classes):
         objects = [
