@@ -1,7 +1,6 @@
 """The task of finding every object that matches a prompt."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple, cast
 
@@ -12,7 +11,6 @@ from torch import Tensor
 
 from sam3_triton import selection
 from sam3_triton.contract import DECODER, GEOMETRY
-from sam3_triton.deployment import Deployment
 from sam3_triton.detections import Detections
 from sam3_triton.errors import InvalidInput
 from sam3_triton.exemplars import Exemplar
@@ -25,7 +23,7 @@ from sam3_triton.pipeline.phrases import Phrases, Texts
 from sam3_triton.pipeline.tokenizer import Tokenizer
 from sam3_triton.prompts import Box, Prompt, clipped
 from sam3_triton.request import DetectRequest
-from sam3_triton.runners.base import Download, Runner, upload
+from sam3_triton.runners.base import Download, upload
 
 _SCORING = ("pred_boxes", "pred_logits", "presence_logits")
 _FEW_PROMPTS = 4
@@ -51,16 +49,10 @@ class DetectJob(Job):
 class Detect(Handler):
     job_type = DetectJob
 
-    def __init__(
-        self,
-        runner: Runner,
-        deployment: Deployment,
-        turn: AbstractContextManager[object],
-        kept_images: int,
-    ) -> None:
-        super().__init__(runner, deployment, turn, kept_images)
-        self._spec = deployment.spec
-        self._phrases = Phrases(runner, Tokenizer(deployment.tokenizer, self._spec.text_length))
+    def set_up(self) -> None:
+        self._spec = self._deployment.spec
+        tokenizer = Tokenizer(self._deployment.tokenizer, self._spec.text_length)
+        self._phrases = Phrases(self._runner, tokenizer)
         self.caches = {"text": self._phrases.cache}
         # The decoder paints masks before their scores are known here. Too few cost a second
         # pass, so the number follows what recent requests needed.

@@ -58,7 +58,12 @@ class Handler(ABC):
         A task that has features of its own may keep those of `kept_images`.
         """
         self._runner, self._deployment, self._turn = runner, deployment, turn
+        self._kept_images = kept_images
         self.caches: Mapping[str, Cache[Any]] = {}
+        self.set_up()
+
+    def set_up(self) -> None:  # noqa: B027
+        """Make any caches, and whatever else the task keeps between requests."""
 
     @abstractmethod
     def answer(self, job: Any) -> Detections:

@@ -1,7 +1,6 @@
 """The task of outlining each object that clicks or a box point at."""
 
 from collections.abc import Mapping, Sequence
-from contextlib import AbstractContextManager
 from typing import Any
 
 import numpy as np
@@ -17,7 +16,6 @@ from sam3_triton.contract import (
     MAX_OBJECTS,
     PADDING_LABEL,
 )
-from sam3_triton.deployment import Deployment
 from sam3_triton.detections import Detections
 from sam3_triton.hints import Hints, Point
 from sam3_triton.limits import Limits
@@ -28,7 +26,7 @@ from sam3_triton.pipeline.mask_rle import encode_as_bytes
 from sam3_triton.pipeline.prompting import chunks
 from sam3_triton.prompts import BOX_LABEL, Box
 from sam3_triton.request import SelectRequest
-from sam3_triton.runners.base import Download, Runner, upload
+from sam3_triton.runners.base import Download, upload
 
 _FEW_OBJECTS = 4
 _TOP_LEFT, _BOTTOM_RIGHT = 2, 3  # labels of a box's corners
@@ -39,16 +37,9 @@ Size = tuple[int, int]  # width and height
 class Select(Handler):
     needs_backbone = True
 
-    def __init__(
-        self,
-        runner: Runner,
-        deployment: Deployment,
-        turn: AbstractContextManager[object],
-        kept_images: int,
-    ) -> None:
-        super().__init__(runner, deployment, turn, kept_images)
+    def set_up(self) -> None:
         # A sixth of the size of the detector's, and never pushed out by images that nobody clicks.
-        self._clicked: Cache[tuple[dict[str, Tensor], Size]] = Cache(kept_images)
+        self._clicked: Cache[tuple[dict[str, Tensor], Size]] = Cache(self._kept_images)
         self.caches = {"click": self._clicked}
 
     def look_up(self, job: Job, limits: Limits) -> None:
