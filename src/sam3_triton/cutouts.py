@@ -12,6 +12,7 @@ import xxhash
 from PIL import Image
 
 from sam3_triton import outputs
+from sam3_triton.masks import rle
 from sam3_triton.masks.spans import Spans
 
 _LONGEST_STEM = 100  # bytes; a file's name has two, and may have 255
@@ -24,7 +25,7 @@ def safe_stem(text: str) -> str:
 
 
 def mask_picture(counts: str, size: tuple[int, int]) -> Image.Image:
-    return Image.fromarray(Spans.from_rle(counts, size[1]).painted((0, 0, *size))).convert("L")
+    return Image.fromarray(rle.decode(counts, size[1], size[0])).convert("L")
 
 
 def cut_out(counts: str, source: Image.Image) -> Image.Image:

@@ -73,16 +73,16 @@ def originals(edits: Iterable[Edit], candidates: Detections) -> set[Outline]:
 
 def alike(one: Outline, others: Iterable[Outline], height: int, width: int) -> Iterator[Outline]:
     """Those with its label and nearly its mask."""
-    runs = rle.decompress(one.mask)
-    if runs.sum() != height * width or runs.min() < 0:
+    if rle.decompress(one.mask).sum() != height * width:
         raise InvalidInput("an edit is not of this picture; press Clear")
-    own, area = Spans.from_rle(one.mask, height), rle.area(one.mask)
+    own = Spans.from_rle(one.mask, height)
     for other in others:
-        if other.label == one.label and box_iou(np.array([one.box]), np.array([other.box])).any():
-            both = Spans.union([own, Spans.from_rle(other.mask, height)])
-            union = rle.area(both.to_rle(height, width))
-            if area + rle.area(other.mask) - union > _SAME_MASK_IOU * union:
-                yield other
+        if (
+            other.label == one.label
+            and box_iou(np.array([one.box]), np.array([other.box])).any()
+            and own.iou(Spans.from_rle(other.mask, height)) > _SAME_MASK_IOU
+        ):
+            yield other
 
 
 def doubles(clicked: Detections, edits: Sequence[Edit], found: Detections) -> set[Outline]:

@@ -59,6 +59,10 @@ class Spans:
         """How many pixels are in both."""
         return self.area + other.area - Spans.union([self, other]).area
 
+    def iou(self, other: "Spans") -> float:
+        both = self.overlap(other)
+        return both / max(self.area + other.area - both, 1)
+
     def moved(self, right: int, down: int) -> "Spans":
         return Spans(self.x + right, self.top + down, self.bottom + down)
 

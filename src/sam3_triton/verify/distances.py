@@ -175,9 +175,8 @@ def overlaps(found: Detections, logits: Tensor, doubt: float) -> tuple[Tensor, T
     masks = _read_masks(found, _JUDGING_SIDE)[:, None]
     logits = _read_logits(logits, (found.height, found.width), _JUDGING_SIDE)
     sure, inside = _is_sure(logits, doubt), logits > 0
-    return (sure & masks & inside).sum((2, 3)).float(), (sure & (masks | inside)).sum(
-        (2, 3)
-    ).float()
+    shared, covered = sure & masks & inside, sure & (masks | inside)
+    return shared.sum((2, 3)).float(), covered.sum((2, 3)).float()
 
 
 def _is_sure(logits: Tensor, doubt: float) -> Tensor:

@@ -84,7 +84,7 @@ def merge(pieces: Sequence[Piece], views: Sequence[View]) -> list[Piece]:
         near &= (extents[:, 2:] > piece.extent[:2]).all(1)
         others = [ranked[n] for n in np.flatnonzero(near)]
         if row < len(sure):
-            kept[row] = all(_iou(piece.mask, other.mask) < SAME_OBJECT for other in others)
+            kept[row] = all(piece.mask.iou(other.mask) < SAME_OBJECT for other in others)
         else:
             kept[row] = not _is_part_of(piece, others)
     return sorted((ranked[row] for row in np.flatnonzero(kept)), key=lambda piece: -piece.score)
@@ -144,12 +144,7 @@ def _touching_pairs(
 def _agreement(a: Piece, b: Piece) -> float:
     if not a.mask.area and not b.mask.area:
         return float(box_iou(a.box[None], b.box[None])[0, 0])
-    return _iou(a.mask.clipped(b.view.rect), b.mask.clipped(a.view.rect))
-
-
-def _iou(first: Spans, second: Spans) -> float:
-    both = first.overlap(second)
-    return both / max(first.area + second.area - both, 1)
+    return a.mask.clipped(b.view.rect).iou(b.mask.clipped(a.view.rect))
 
 
 def _joined(group: Sequence[Piece], tiles: Sequence[View]) -> tuple[Piece, bool]:
