@@ -48,13 +48,12 @@ class Limits:
         for number, prompt in enumerate(prompts, 1):
             self.check_box_count(number, len(prompt.boxes))
 
-    def check_prompt_count(self, count: int) -> None:
+    def check_prompt_count(self, count: int, noun: str = "prompts") -> None:
         if count > self.max_prompts:
-            raise InvalidInput(f"the request has {count} prompts; the limit is {self.max_prompts}")
+            raise InvalidInput(f"the request has {count} {noun}; the limit is {self.max_prompts}")
 
     def check_object_count(self, count: int) -> None:
-        if count > self.max_prompts:
-            raise InvalidInput(f"the request has {count} objects; the limit is {self.max_prompts}")
+        self.check_prompt_count(count, "objects")
 
     def check_box_count(self, number: int, count: int) -> None:
         if count > self.max_boxes:
