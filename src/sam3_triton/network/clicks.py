@@ -65,10 +65,8 @@ class NarrowAttention(nn.Module):
     def forward(self, x: ops.Normed, other: ops.Normed, padding: Tensor | None = None) -> Tensor:
         parts = self.q(x.placed), self.k(other.placed), self.v(other.value)
         q, k, v = (part.unflatten(-1, (self.heads, -1)).transpose(1, 2) for part in parts)
-        scores = (q * q.shape[-1] ** -0.5) @ k.transpose(-1, -2)
-        if padding is not None:
-            scores = scores + padding.to(scores.dtype)
-        return self.output((scores.softmax(-1) @ v).transpose(1, 2).flatten(2))
+        bias = None if padding is None else padding.to(q.dtype)
+        return self.output(ops.spelled_out_attention(q, k, v, bias).transpose(1, 2).flatten(2))
 
 
 class TwoWayLayer(nn.Module):

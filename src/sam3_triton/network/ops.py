@@ -116,6 +116,12 @@ def project_rotated(
     return rotate(q), rotate(k), v
 
 
+def spelled_out_attention(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None) -> Tensor:
+    """Over heads already split. With q scaled first, TensorRT fuses it and FP16 cannot overflow."""
+    scores = (q * q.shape[-1] ** -0.5) @ k.transpose(-1, -2)
+    return (scores if bias is None else scores + bias).softmax(-1) @ v
+
+
 @replaceable
 def attention(
     q: Tensor,  # [batch, queries, width]
@@ -131,9 +137,7 @@ def attention(
             bias = (row_bias[..., :, None] + bias[..., None, :]).flatten(-2)
         bias = bias.to(q.dtype)
     if torch.compiler.is_exporting():
-        # Spelled out, with q scaled first: TensorRT fuses this form, and FP16 cannot overflow.
-        scores = (q * q.shape[-1] ** -0.5) @ k.transpose(-1, -2)
-        mixed = (scores if bias is None else scores + bias).softmax(-1) @ v
+        mixed = spelled_out_attention(q, k, v, bias)
     else:
         mixed = F.scaled_dot_product_attention(q, k, v, attn_mask=bias)
     return mixed.transpose(1, 2).flatten(2)
