@@ -93,14 +93,4 @@ def postprocess(
 
 def merge(answers: list[Detections]) -> Detections:
     """One prompt's answer after another, as one answer, best first."""
-    found = Detections(
-        answers[0].width,
-        answers[0].height,
-        boxes=np.concatenate([each.boxes for each in answers]),
-        scores=np.concatenate([each.scores for each in answers]),
-        prompt_indexes=np.repeat(np.arange(len(answers), dtype=np.int32), list(map(len, answers))),
-        prompt_labels=[each.prompt_labels[0] for each in answers],
-        best_scores=np.concatenate([each.best_scores for each in answers]),
-        rles=[counts for each in answers for counts in each.rles or ()],
-    )
-    return found[np.argsort(-found.scores, kind="stable")]
+    return Detections.merge(answers)
