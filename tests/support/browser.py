@@ -7,11 +7,16 @@ import threading
 import time
 from contextlib import contextmanager
 
+import numpy as np
 import pytest
 
-from sam3_triton import Client
+from sam3_triton import Box, Client, Detections
+from support.masks import mask_iou
 
 PATIENCE_MS = 60_000
+PHONE = {"viewport": {"width": 390, "height": 844}, "has_touch": True, "is_mobile": True}
+YELLOW_CIRCLE = Box(281, 9, 116, 116)  # in the first scene
+RED, YELLOW, RING, HOLE = (88, 93), (339, 67), (494, 240), (546, 240)  # likewise
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
 needs_chromium = pytest.mark.skipif(
     CHROMIUM is None, reason="Chromium is not installed (on Debian: apt-get install chromium)"
@@ -66,6 +71,33 @@ def wait_until(condition, seconds=PATIENCE_MS / 1000):
     while not condition():
         assert time.monotonic() < deadline, "timed out"
         time.sleep(0.05)
+
+
+def detections(coco, label=None):
+    names = [category["name"] for category in coco["categories"]]
+    rows = [row for row in coco["annotations"] if label in (None, names[row["category_id"] - 1])]
+    boxes = np.reshape([row["bbox"] for row in rows], (-1, 4))
+    return Detections(
+        coco["images"][0]["width"],
+        coco["images"][0]["height"],
+        np.c_[boxes[:, :2], boxes[:, :2] + boxes[:, 2:]],
+        np.array([row["score"] for row in rows]),
+        np.array([row["category_id"] - 1 for row in rows]),
+        names,
+        np.zeros(len(names)),
+        [row["segmentation"]["counts"] for row in rows],
+    )
+
+
+def assert_same(shown, wanted):
+    assert shown.labels == wanted.labels
+    np.testing.assert_allclose(shown.boxes, wanted.boxes, atol=0.02)
+    np.testing.assert_allclose(shown.scores, wanted.scores, atol=1e-4)
+    assert all(mask_iou(*pair) > 0.999 for pair in zip(shown.rles, wanted.rles, strict=True))
+
+
+def corners(box):
+    return (box.x, box.y), (box.x + box.w, box.y + box.h)
 
 
 class Visitor:
