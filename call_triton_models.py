@@ -56,12 +56,11 @@ def select(
     )
     backbone = stages.run("vision-encoder", pixels, ["backbone_features"])
     features = stages.run("click-neck", backbone)  # these serve any number of clicks
-    scores, masks = [], []
+    found = []
     for hints in objects:
         decoded = stages.run("click-decoder", features | point_tensors([hints], *image.size))
-        some, outlines = read_masks(decoded, [hints], image.size, alternatives)
-        scores, masks = scores + some, masks + outlines
-    return as_detections(image.size, len(objects), scores, masks)
+        found += read_masks(decoded, [hints], image.size, alternatives)
+    return as_detections(image.size, len(objects), found)
 
 
 def main(arguments: list[str] | None = None) -> None:

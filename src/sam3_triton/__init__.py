@@ -18,6 +18,7 @@ from sam3_triton.errors import (
 from sam3_triton.exemplars import Exemplar
 from sam3_triton.hints import Point
 from sam3_triton.prompts import Box, Prompt
+from sam3_triton.streams import Step
 
 __all__ = [
     "AsyncClient",
@@ -36,6 +37,7 @@ __all__ = [
     "Sam3Error",
     "ServerError",
     "ServerUnavailable",
+    "Step",
     "UnknownImage",
     "Unsupported",
 ]

@@ -4,8 +4,10 @@ Export, plan building, `config.pbtxt`, the runners and the pipeline all read the
 """
 
 from collections.abc import Collection, Iterable
-from dataclasses import dataclass, field, replace
-from typing import Literal, NamedTuple
+from dataclasses import dataclass, field, fields, replace
+from typing import Any, Literal, NamedTuple
+
+from sam3_triton.tracker_rules import TrackerRules
 
 Precision = Literal["fp32", "fp16", "bf16"]
 
@@ -16,9 +18,13 @@ DECODER = "decoder"
 DETECTOR = (VISION, TEXT, GEOMETRY, DECODER)
 CLICK_NECK = "click-neck"
 CLICK_DECODER = "click-decoder"
-DETECT, SELECT = "detect", "select"
+MEMORY_ATTENTION = "memory-attention"
+TRACK_DECODER = "track-decoder"
+MEMORY_ENCODER = "memory-encoder"
+TRACKING = (MEMORY_ATTENTION, TRACK_DECODER, MEMORY_ENCODER)
+DETECT, SELECT, TRACK = "detect", "select", "track"
 BACKBONE_FEATURES = "backbone_features"
-PIPELINE = "pipeline"
+PIPELINE, TRACKER = "pipeline", "tracker"  # the Triton models that take requests
 
 MAX_IMAGES = 4  # in one vision call, by default
 MAX_PROMPTS = 8  # in one call of the other stages; longer lists are chunked
@@ -26,7 +32,12 @@ MAX_BOXES = 32  # in one prompt
 MAX_OBJECTS = 8  # in one call of the click decoder
 MAX_CLICKS = 64  # for one object
 CLICK_MASKS = 4  # of one object: one for hints that leave no doubt, and three guesses
-PADDING_LABEL = -10  # marks a row of `input_boxes` or `points` that holds nothing
+MAX_TRACKS = 16  # in one call of the tracker's stages
+MEMORY_WIDTH = 64
+PADDING_LABEL = -10  # marks a box, point, memory or pointer that holds nothing
+NO_POINT = -1  # the one label of a tracked object that has no clicks on this frame
+# `track_kinds`. The features of the first are memory attention's; the others' are the frame's own.
+FOLLOWED, CLICKED, SEEDED = 0, 1, 2
 LARGE = "large"  # a type: float16 in an FP16 model, else float32, since NumPy has no bfloat16
 
 
@@ -42,6 +53,17 @@ class ModelSpec:
     name: str = "facebook/sam3"
     fingerprint: str = ""  # equal for equal weights
     backbone_width: int = 0  # 0 where the vision stage's file has no `backbone_features`
+    tracker: TrackerRules = field(default_factory=TrackerRules)
+
+    @classmethod
+    def from_dict(cls, raw: dict[str, Any]) -> "ModelSpec":
+        """Later releases may add fields."""
+
+        def known(kind: Any, given: dict[str, Any]) -> dict[str, Any]:
+            return {item.name: given[item.name] for item in fields(kind) if item.name in given}
+
+        rules = TrackerRules(**known(TrackerRules, raw.get("tracker", {})))
+        return cls(**known(cls, raw | {"tracker": rules}))
 
 
 class Range(NamedTuple):
@@ -104,6 +126,7 @@ class TaskSpec:
     request: str  # its subclass of `request.Request`
     handler: str  # its subclass of `pipeline.job.Handler`
     weights: tuple[str, ...] = ()  # a checkpoint can do it if it has tensors with each prefix
+    model: str = PIPELINE
 
 
 def fixed_sizes(spec: ModelSpec) -> dict[str, int]:
@@ -123,7 +146,11 @@ def fixed_sizes(spec: ModelSpec) -> dict[str, int]:
 
 
 def axis_ranges(spec: ModelSpec, max_images: int = MAX_IMAGES) -> dict[str, Range]:
-    text = spec.text_length
+    text, memories, pointers = (
+        spec.text_length,
+        spec.tracker.most_memories,
+        spec.tracker.most_pointers,
+    )
     return {
         "images": Range(1, 1, max_images, example=2),
         "prompts": Range(1, 1, MAX_PROMPTS, example=3),
@@ -133,6 +160,9 @@ def axis_ranges(spec: ModelSpec, max_images: int = MAX_IMAGES) -> dict[str, Rang
         "masks": Range(1, min(32, spec.queries), spec.queries, example=7),
         "objects": Range(1, 1, MAX_OBJECTS, example=6),
         "points": Range(1, 2, MAX_CLICKS + 2, example=11),  # a box is two
+        "tracks": Range(1, 4, min(4 * max_images, MAX_TRACKS), example=4),
+        "memories": Range(1, memories, memories, example=8),
+        "pointers": Range(1, pointers, pointers, example=13),
     }
 
 
@@ -153,6 +183,24 @@ _CLICK_FEATURES = (
     TensorSpec("click_feat_1", LARGE, (1, "width/4", "grid*2", "grid*2")),
     TensorSpec("click_feat_2", LARGE, (1, "width", "grid", "grid")),
 )
+_TRACK_FEATURES = TensorSpec("track_features", LARGE, ("tracks", "width", "grid", "grid"))
+
+
+def _points(rows: str) -> tuple[TensorSpec, ...]:
+    return (
+        TensorSpec("points", "float32", (rows, "points", 2)),
+        TensorSpec("point_labels", "int64", (rows, "points")),
+    )
+
+
+def _guesses(rows: str) -> tuple[TensorSpec, ...]:
+    return (
+        TensorSpec("click_masks", LARGE, (rows, CLICK_MASKS, "grid*4", "grid*4")),
+        TensorSpec("click_scores", "float32", (rows, CLICK_MASKS)),
+        TensorSpec("stability_margin", "float32", (rows, 1)),  # of the first mask
+    )
+
+
 _ROWS = (
     StageSpec(
         VISION,
@@ -223,18 +271,53 @@ _ROWS = (
     ),
     StageSpec(
         CLICK_DECODER,
-        (
-            *_CLICK_FEATURES,
-            TensorSpec("points", "float32", ("objects", "points", 2)),
-            TensorSpec("point_labels", "int64", ("objects", "points")),
-        ),
-        (
-            TensorSpec("click_masks", LARGE, ("objects", CLICK_MASKS, "grid*4", "grid*4")),
-            TensorSpec("click_scores", "float32", ("objects", CLICK_MASKS)),
-            TensorSpec("stability_margin", "float32", ("objects", 1)),  # of the first mask
-        ),
+        (*_CLICK_FEATURES, *_points("objects")),
+        _guesses("objects"),
         batched=False,
         module="sam3_triton.network.clicks:ClickDecoder",
+    ),
+    StageSpec(
+        MEMORY_ATTENTION,
+        (
+            _CLICK_FEATURES[2],
+            TensorSpec("memories", LARGE, ("tracks", "memories", "grid*grid", MEMORY_WIDTH)),
+            # In frames. A conditioning frame's memory has 0, but its pointer has its true age.
+            TensorSpec("memory_ages", "int64", ("tracks", "memories")),
+            TensorSpec("pointers", "float32", ("tracks", "pointers", "width")),
+            TensorSpec("pointer_ages", "int64", ("tracks", "pointers")),
+        ),
+        (_TRACK_FEATURES,),
+        batched=False,
+        module="sam3_triton.network.memory:MemoryAttention",
+        attends_to_image=True,
+    ),
+    StageSpec(
+        TRACK_DECODER,
+        (
+            *_CLICK_FEATURES[:2],
+            _TRACK_FEATURES,
+            TensorSpec("track_kinds", "int64", ("tracks",)),
+            *_points("tracks"),
+            TensorSpec("seed_masks", "bool", ("tracks", "grid*4", "grid*4")),
+        ),
+        (
+            *_guesses("tracks"),
+            TensorSpec("object_logits", "float32", ("tracks", 1)),  # above 0 where it is in view
+            TensorSpec("object_pointers", "float32", ("tracks", CLICK_MASKS, "width")),
+        ),
+        batched=False,
+        module="sam3_triton.network.tracks:TrackDecoder",
+    ),
+    StageSpec(
+        MEMORY_ENCODER,
+        (
+            _CLICK_FEATURES[2],
+            TensorSpec("masks", "float32", ("tracks", "grid*4", "grid*4")),  # logits
+            TensorSpec("prompted", "bool", ("tracks",)),  # such a mask is remembered as certain
+        ),
+        (TensorSpec("memory", LARGE, ("tracks", "grid*grid", MEMORY_WIDTH)),),
+        batched=False,
+        module="sam3_triton.network.memory:MemoryEncoder",
     ),
 )
 STAGES = {stage.name: stage for stage in _ROWS}
@@ -247,6 +330,13 @@ TASKS = {
         "sam3_triton.request:SelectRequest",
         "sam3_triton.pipeline.select:Select",
         weights=("tracker_neck.fpn_layers.", "tracker_model.mask_decoder."),
+    ),
+    TRACK: TaskSpec(
+        (*DETECTOR, CLICK_NECK, *TRACKING),
+        "sam3_triton.request:TrackRequest",
+        "sam3_triton.pipeline.track:Track",
+        weights=("tracker_neck.fpn_layers.", "tracker_model.memory_attention."),
+        model=TRACKER,
     ),
 }
 

@@ -98,5 +98,8 @@ class Deployment:
 
     @classmethod
     def from_dict(cls, raw: dict[str, Any]) -> "Deployment":
-        typed: dict[str, Any] = {"spec": ModelSpec(**raw["spec"]), "plugins": tuple(raw["plugins"])}
+        typed: dict[str, Any] = {
+            "spec": ModelSpec.from_dict(raw["spec"]),
+            "plugins": tuple(raw["plugins"]),
+        }
         return cls(**raw | typed)

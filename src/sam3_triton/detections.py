@@ -23,12 +23,16 @@ if TYPE_CHECKING:
     import supervision
 
 
+Ids = NDArray[np.int32] | None
+
+
 class Column(NamedTuple):
     """Marks a field of the answer. Indexing, merging and both codecs follow from it."""
 
     kind: str  # NumPy's name for an array's type; or text, name, masks, exemplars or json
     dims: tuple[int | str, ...]
     tensor: str = ""  # its name among the plain tensors, if not the field's own
+    tracked: bool = False  # whether only a stream's answers have it
 
     @property
     def is_array(self) -> bool:
@@ -70,6 +74,15 @@ class Detections:
     )
     # It can stand for the image while the model keeps that. Empty where it does not.
     image_id: Annotated[str, Column("name", (1,))] = field(default="", repr=False)
+    # From 1, and never used again. 0 is for what the detector found, with `untracked`.
+    ids: Annotated[Ids, Column("int32", ("objects",), tracked=True)] = None
+    # The tracks that go on, in view or not; and those of them that may yet prove false.
+    live_ids: Annotated[Ids, Column("int32", ("live",), tracked=True)] = field(
+        default=None, repr=False
+    )
+    trial_ids: Annotated[Ids, Column("int32", ("on_trial",), tracked=True)] = field(
+        default=None, repr=False
+    )
 
     @classmethod
     def merge(cls, answers: Iterable["Detections"]) -> "Detections":
@@ -205,6 +218,8 @@ class Detections:
         ]
         for entry, counts in zip(objects, self.rles or (), strict=False):
             entry["mask"] = {"size": size, "counts": counts}
+        if self.ids is not None:
+            objects = [{"id": n} | x for n, x in zip(self.ids.tolist(), objects, strict=True)]
         result = {"width": self.width, "height": self.height, "detections": objects}
         if self.semantic_rles is not None:
             result["semantic"] = [
@@ -243,6 +258,7 @@ class Detections:
             mask=masks,
             confidence=self.scores.copy(),
             class_id=self.prompt_indexes.astype(int),
+            tracker_id=None if self.ids is None else self.ids.astype(int),
             data={"class_name": np.array(self.labels, str)},
         )
 
@@ -288,6 +304,11 @@ def _joined(name: str, parts: list[Any]) -> Any:
     if parts[0] is None:
         return None
     return np.concatenate(parts) if COLUMNS[name].is_array else list(chain(*parts))
+
+
+def unpacked(found: Detections) -> Detections:
+    """With plain strings for masks that a server would only have passed on."""
+    return replace(found, rles=list(found.rles)) if isinstance(found.rles, rle.Packed) else found
 
 
 def box_iou(first: NDArray[Any], second: NDArray[Any]) -> NDArray[np.float64]:

@@ -42,6 +42,12 @@ class UnknownImage(InvalidInput):
     code = "unknown_image"
 
 
+class UnknownStream(InvalidInput):
+    """This server does not have that stream, or no longer. Start it again, with seeds."""
+
+    code = "unknown_stream"
+
+
 class Unsupported(InvalidInput):
     """The server does not know a field of the request, or its model cannot do the task."""
 
@@ -104,7 +110,7 @@ _BY_CODE = {
     kind.code: kind
     for kind in (
         *(InvalidInput, InvalidImage, InvalidPrompt, Unsupported, ServerUnavailable, Overloaded),
-        *(UnknownImage, AuthenticationError, DeadlineExceeded, ServerError),
+        *(UnknownImage, UnknownStream, AuthenticationError, DeadlineExceeded, ServerError),
     )
 }
 

@@ -36,6 +36,14 @@ Objects = Hint | Iterable[Hint] | Iterable[Iterable[Hint]]
 
 def as_objects(given: Objects) -> tuple[Hints, ...]:
     """Checked as far as they can be without the image. Bare hints are all about one object."""
+    objects = as_corrections(given)
+    for number, hints in enumerate(objects, 1):
+        check_positive(number, hints)
+    return objects
+
+
+def as_corrections(given: Objects) -> tuple[Hints, ...]:
+    """`as_objects` for objects that are known already, so that negative clicks will do."""
     items = _listed(given)
     if not items:
         raise InvalidInput("0 objects given; give at least 1 click or box")
@@ -63,15 +71,20 @@ def _checked(hints: Sequence[object], number: int) -> Hints:
         raise _fault(number, f"has {len(boxes)} boxes; an object has 1, so make each an object")
     if boxes and not boxes[0].positive:
         raise _fault(number, f"has the negative box {boxes[0]}; take away with negative clicks")
-    if not boxes and not any(click.positive for click in clicks):
-        has = "only negative clicks" if clicks else "no hint"
-        raise _fault(number, f"has {has}; give it a box or at least 1 positive click")
+    if not hints:
+        check_positive(number, ())
     for click in clicks:
         if not (math.isfinite(click.x) and math.isfinite(click.y)):
             raise _fault(number, f"has the click {click}, which is not finite")
         if 0 <= click.x <= 1 and 0 <= click.y <= 1 and (click.x % 1 or click.y % 1):
             raise _fault(number, f"has the click {click}: clicks are in pixels, not fractions")
     return (*boxes, *clicks)
+
+
+def check_positive(number: int, hints: Hints) -> None:
+    if not any(hint.positive for hint in hints):
+        has = "only negative clicks" if hints else "no hint"
+        raise _fault(number, f"has {has}; give it a box or at least 1 positive click")
 
 
 def check_click_count(number: int, count: int) -> None:

@@ -22,6 +22,7 @@ class Limits:
     max_pixels: int = 120_000_000
     max_prompts: int = 256  # or objects to select
     max_boxes: int = MAX_BOXES  # for each prompt
+    max_track_mb: int = 4000  # of what all streams together remember of their objects
 
     def __post_init__(self) -> None:
         for field in fields(self):

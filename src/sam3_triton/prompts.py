@@ -107,6 +107,11 @@ PromptLike = str | Box | Exemplar | Prompt
 Prompts = PromptLike | Iterable[PromptLike]
 
 
+def identity(prompt: Prompt) -> tuple[object, ...]:
+    """Equal for prompts that look for the same thing, whatever their thresholds."""
+    return prompt.text, prompt.boxes, prompt.exemplar and prompt.exemplar.to_json()
+
+
 def check_conf(conf: float) -> None:
     if not isinstance(conf, Real) or not 0 <= conf <= 1:
         raise InvalidInput(f"conf is {conf!r}; it must be a number between 0 and 1")

@@ -3,6 +3,7 @@
 An option is declared here once. Its check, both codecs and the HTTP form follow from its field.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass, field, fields, replace
 from functools import cache
@@ -11,19 +12,20 @@ from pkgutil import resolve_name
 from typing import Annotated, Any, ClassVar, NamedTuple, Protocol, Self, cast, get_args
 
 from sam3_triton import images, tracebacks
-from sam3_triton.contract import DETECT, SELECT, TASKS
+from sam3_triton.contract import DETECT, SELECT, TASKS, TRACK
 from sam3_triton.detections import Detections
-from sam3_triton.errors import InvalidInput
+from sam3_triton.errors import InvalidInput, InvalidPrompt
 from sam3_triton.exemplars import Exemplar
-from sam3_triton.hints import Hints, Objects, as_objects
+from sam3_triton.hints import Hints, Objects, as_objects, check_positive
 from sam3_triton.prompts import BOX_LABEL, Box, Prompt, Prompts, as_prompts, check_conf
 
 # Of the protocol: raise it with each new field. A server takes any request that it knows in full.
-VERSION = 3
+VERSION = 4
+BY_HAND = -1  # in place of the prompt of a track that clicks or a box have started
 
 
 class Option(NamedTuple):
-    """Marks a field that is a `bool`, a `float`, or an `int | None` that counts from 1.
+    """Marks a field that is a `bool`, a `float`, or an `int` that counts from 1. None may be its default.
 
     A client leaves out what is at its default, so a default is part of the protocol.
     """
@@ -47,7 +49,8 @@ class Request:
 
     def __post_init__(self) -> None:
         for name, option in options_of(cast(type, type(self))).items():
-            object.__setattr__(self, name, _checked(name, getattr(self, name), option.kind))
+            if not (getattr(self, name) is option.default is None):
+                object.__setattr__(self, name, _checked(name, getattr(self, name), option.kind))
         if not isinstance(self.image_id, str):
             raise InvalidInput("image_id must be the text that an earlier answer had")
         if self.image_id and not (isinstance(self.image, bytes) and not self.image):
@@ -101,9 +104,100 @@ class SelectRequest(Request):
     alternatives: Annotated[bool, Option("Three guesses for each object, best first.")] = False
     masks: Annotated[bool, Option("Return each object's mask.", "return_masks")] = True
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for number, hints in enumerate(self.objects, 1):
+            check_positive(number, hints)
+
     @classmethod
     def of(cls, image: images.ImageLike, objects: Objects, **options: Any) -> Self:
         return cls(images.read(image), as_objects(objects), **options)
+
+
+class Seed(NamedTuple):
+    """An object that was tracked before, and its mask on this very frame."""
+
+    id: int
+    mask: str  # COCO's `counts`
+    prompt: int = BY_HAND  # its index among the stream's
+    score: float = 1.0
+    on_trial: bool = False
+
+
+@dataclass(frozen=True, eq=False)
+class TrackRequest(Request):
+    """One frame of a stream. The first one's `STREAM_OPTIONS` hold for all."""
+
+    task = TRACK
+    _: KW_ONLY
+    use_cache: bool = field(default=False, init=False)
+    prompts: tuple[Prompt, ...] = ()  # looked for from this frame on
+    objects: tuple[Hints, ...] = ()
+    object_ids: tuple[int, ...] = ()  # for each, the track that it corrects, or 0 to start one
+    remove_ids: tuple[int, ...] = ()
+    seeds: tuple[Seed, ...] = ()
+    frame_number: Annotated[int | None, Option("Counts the stream's accepted frames.")] = None
+    time: Annotated[float | None, Option("In seconds. By default, when the frame arrives.")] = None
+    seeds_only: Annotated[bool, Option("Do not detect, or follow the other tracks.")] = False
+    next_id: Annotated[int, Option("No new track gets a lower id.")] = 1
+
+    conf: Annotated[float | None, Option("By default, the checkpoint's threshold.")] = None
+    masks: Annotated[bool, Option("Return each object's mask.", "return_masks")] = True
+    max_detections: Annotated[int | None, Option("Return only the best so many tracks.")] = None
+    one_label: Annotated[bool, Option("An object that several prompts find gets one track.")] = (
+        False
+    )
+    untracked: Annotated[bool, Option("Add every detection, with id 0.", "return_untracked")] = (
+        False
+    )
+    max_objects: Annotated[int, Option("Tracks at a time, in view or not.")] = 64
+    gone_seconds: Annotated[float, Option("A track ends once it has been gone so long,")] = 5.0
+    gone_frames: Annotated[int, Option("and for so many frames.")] = 60
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.conf is not None:
+            check_conf(self.conf)
+        if not self.gone_seconds >= 0:
+            raise InvalidInput(f"gone_seconds is {self.gone_seconds}; it must be 0 or more")
+        if not math.isfinite(self.time or 0):
+            raise InvalidInput(f"time is {self.time}; it must be a finite number of seconds")
+        for number, prompt in enumerate(self.prompts, 1):
+            if prompt.boxes:
+                raise InvalidPrompt(
+                    f"prompt {number} has a box, which belongs to one frame: add it as an "
+                    "object, or make an exemplar of it",
+                    number,
+                )
+        self._check_ids()
+
+    def _check_ids(self) -> None:
+        owners = self.object_ids or (0,) * len(self.objects)
+        if len(owners) != len(self.objects):
+            raise InvalidInput(f"object_ids has {len(owners)} ids for {len(self.objects)} objects")
+        object.__setattr__(self, "object_ids", tuple(x and check_id(x) for x in owners))
+        object.__setattr__(self, "remove_ids", tuple(map(check_id, self.remove_ids)))
+        for number, (owner, hints) in enumerate(zip(owners, self.objects, strict=True), 1):
+            if not owner:
+                check_positive(number, hints)
+        check_id(self.next_id)
+        named = [*filter(None, owners), *(check_id(seed.id) for seed in self.seeds)]
+        if len(set(named)) < len(named):
+            raise InvalidInput("a track is corrected or seeded twice on one frame")
+        if self.seeds_only and self.objects:
+            raise InvalidInput("a frame that has seeds_only takes no objects")
+
+
+STREAM_OPTIONS = (
+    *("conf", "masks", "max_detections", "one_label", "untracked"),
+    *("max_objects", "gone_seconds", "gone_frames"),
+)
+
+
+def check_id(value: Any) -> int:
+    if isinstance(value, bool) or not isinstance(value, Integral) or not 0 < int(value) < 2**30:
+        raise InvalidInput(f"{value!r:.40} is not a track's id, which is a whole number from 1")
+    return int(value)
 
 
 @cache
@@ -129,8 +223,8 @@ def _checked(name: str, value: Any, kind: type) -> Any:
         return bool(value)
     if kind is float and isinstance(value, Real):
         return float(value)
-    if kind is int and (value is None or (isinstance(value, Integral) and int(value) > 0)):
-        return value and int(value)
+    if kind is int and isinstance(value, Integral) and int(value) > 0:
+        return int(value)
     wanted = {bool: "True or False", float: "a number", int: "a whole number from 1"}[kind]
     raise InvalidInput(f"{name} is {value!r}; it must be {wanted}")
 
@@ -183,3 +277,6 @@ class Segmenter(Answering, Protocol):
     """A `Client`, or a `Pipeline` in this process. Both are safe across threads."""
 
     def info(self) -> ModelInfo: ...
+
+    def track(self, prompts: Prompts = (), **options: Any) -> Any:
+        """A `streams.Stream`."""

@@ -179,7 +179,7 @@ def test_early_run_lengths_are_the_same_or_left_out(room, monkeypatch):
     monkeypatch.setattr(run_lengths, "_EARLY_RUNS", room)
     arguments = (noise(4, 8, 8), *mask_rle.tables((8, 8), 50, 70, torch.device(DEVICE)), 50)
     wanted = torch.tensor([False, True, False, True], device=DEVICE)
-    _, second, _, fourth = run_lengths.encode(*arguments)
+    _, second, _, fourth = run_lengths.encode(*arguments)[0]
     expected = [b"", second, b"", fourth] if room > 100 else [b""] * 4
     for unasked in (0, len(second), 10**6):
         assert run_lengths.Encoding(*arguments, wanted, unasked).texts() == expected
@@ -246,10 +246,12 @@ def test_resize_is_pillows(orientation, width, height):
 @pytest.mark.parametrize(("height", "width"), [(97, 131), (1, 1), (5, 300), (40_000, 40), (16, 64)])
 def test_run_lengths(height, width, monkeypatch):
     monkeypatch.setattr(run_lengths, "_CELLS_AT_ONCE", 7000)
-    logits = noise(4, 16, 16)
-    logits[1], logits[2] = 1, -1
+    logits = noise(5, 16, 16)
+    logits[1], logits[2], logits[4] = 1, -1, -3
+    logits[4, 3:9, 5:12] = noise(6, 7)
     tables = (mask_rle._columns(16, width), mask_rle._bands(16, height))
-    got = run_lengths.encode(logits, *(table.to(DEVICE) for table in tables), height)
+    got, bounds = run_lengths.encode(logits, *(table.to(DEVICE) for table in tables), height)
+    assert bounds.tolist() == rle.bounds(list(map(bytes, got)), height, width).tolist()
     full = F.interpolate(logits[None].cpu().double(), (height, width), mode="bilinear")[0].numpy()
     for counts, values in zip(rle.Packed(got), full, strict=True):
         mask = rle.decode(counts, height, width)

@@ -53,7 +53,7 @@ class Signature:
 
 def pipeline_config(deployment: Deployment, split: bool, hidden_gpus: int = 0) -> Any:
     """`hidden_gpus` counts GPUs that the instances use and tritonserver itself does not see."""
-    sides = (*plain.inputs(), compact.INPUT), (*plain.OUTPUTS, compact.OUTPUT)
+    sides = (*plain.inputs(), compact.INPUT), (*plain.outputs(), compact.OUTPUT)
     inputs, outputs = (tuple(replace(x, dims=(1, *x.dims)) for x in side) for side in sides)
     config = _config(StageSpec(PIPELINE, inputs, outputs, True), "python", deployment.max_batch)
     for entry in config.input:

@@ -102,7 +102,7 @@ class Manifest:
                     f"{FORMAT}: upgrade it"
                 )
             graphs = {name: _entry(entry) for name, entry in raw["graphs"].items()}
-            return cls(ModelSpec(**_known(ModelSpec, raw["model"])), graphs, raw["published"])
+            return cls(ModelSpec.from_dict(raw["model"]), graphs, raw["published"])
         except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
             cause = f"{type(error).__name__}: {error}"
             raise CheckpointError(f"cannot read the manifest {path} ({cause})") from None

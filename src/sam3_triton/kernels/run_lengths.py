@@ -14,13 +14,19 @@ _CELLS_AT_ONCE = 12_000_000  # columns x bands, over all masks: bounds the memor
 _EARLY_RUNS = 5_000_000  # room for runs, where the host does not wait to learn their number
 
 
-def encode(logits: Tensor, columns: Tensor, bands: Tensor, height: int) -> list[memoryview]:
-    cells = columns.shape[1] * bands.shape[1]
-    return [
-        memoryview(bytes(counts))  # copied, so that the next pass can reuse the pinned memory
-        for part in logits.split(max(1, _CELLS_AT_ONCE // cells))
-        for counts in Encoding(part, columns, bands, height).texts()
-    ]
+def encode(
+    logits: Tensor, columns: Tensor, bands: Tensor, height: int
+) -> tuple[list[memoryview], Tensor]:
+    """The strings, and each mask's xyxy bounds: zeros for an empty one."""
+    texts, bounds, cells = [], [], columns.shape[1] * bands.shape[1]
+    for part in logits.split(max(1, _CELLS_AT_ONCE // cells)):
+        reach = part.new_full((len(part), 4), -(2**30), dtype=torch.int32)
+        encoding = Encoding(part, columns, bands, height, reach=reach)
+        bounds.append(reach.to("cpu", non_blocking=True))
+        # Copied, so that the next pass can reuse the pinned memory.
+        texts += [memoryview(bytes(counts)) for counts in encoding.texts()]
+    reach = torch.cat(bounds)
+    return texts, reach.abs() * (reach[:, 2:3] > 0)
 
 
 class Encoding:
@@ -34,6 +40,7 @@ class Encoding:
         height: int,
         wanted: Tensor | None = None,
         expected: int = 0,  # bytes to send to the host unasked, which saves a round trip
+        reach: Tensor | None = None,  # [masks, 4], raised to -left, -top, right and bottom
     ) -> None:
         masks, rows, sources = logits.shape
         width, band_count = columns.shape[1], bands.shape[1]
@@ -42,11 +49,11 @@ class Encoding:
         by_column = logits.transpose(1, 2).contiguous()
         shared = (by_column, asked, columns, bands, rows, sources, height, width, band_count)
         counts = logits.new_empty(masks * blocks, dtype=torch.int32)
-        _find_flips[(blocks, masks)](*shared, counts, counts, 0, False, _BLOCK)
+        _find_flips[(blocks, masks)](*shared, counts, counts, 0, None, False, _BLOCK)
         ends = counts.cumsum(0, dtype=torch.int32)
         room = int(ends[-1]) if wanted is None else min(_EARLY_RUNS, 2 * _BLOCK * len(counts))
         positions = ends.new_empty(room)
-        _find_flips[(blocks, masks)](*shared, ends, positions, room, True, _BLOCK)
+        _find_flips[(blocks, masks)](*shared, ends, positions, room, reach, True, _BLOCK)
 
         # A run takes at most 7 characters, and where there are many, little more than one.
         self._text = logits.new_empty(room * (7 if wanted is None else 2), dtype=torch.uint8)
@@ -117,6 +124,7 @@ def _find_flips(
     counts: tl.tensor,  # for each block: written by the first pass, read summed up by the second
     positions: tl.tensor,
     room: int,
+    reach: tl.tensor,
     WRITE: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
@@ -144,6 +152,13 @@ def _find_flips(
         fits = tl.load(block) <= room
         tl.store(slot, tl.where(index == cells, height * width, edge), at_edge & fits)
         tl.store(slot + at_edge.to(tl.int32), edge + steps.to(tl.int32), within & fits)
+        if reach is not None:
+            upper = tl.where(first > 0, top, top + steps).to(tl.int32)
+            lower = tl.where(last > 0, top + span + 1, top + steps).to(tl.int32)
+            sides = (-(cell // band_count), -upper, cell // band_count + 1, lower)
+            for side in tl.static_range(4):
+                farthest = tl.max(tl.where((first > 0) | (last > 0), sides[side], -(2**30)))
+                tl.atomic_max(reach + 4 * tl.program_id(1) + side, farthest, sem="relaxed")
     else:
         tl.store(block, tl.sum(flips))
 

@@ -95,6 +95,7 @@ class Checkpoint:
             name=self.name,
             fingerprint=self._fingerprint(),
             backbone_width=self.config.backbone.hidden_size,
+            tracker=self.config.tracker,
         )
 
     def _fingerprint(self) -> str:
@@ -132,7 +133,7 @@ def _locate(name: str) -> Path:
         return demo.CHECKPOINT
     if name == "random":
         log.info("These weights are random: good for timing, useless for answers.")
-        return build_once(cache_dir("checkpoints", "random-2"), _write_random)
+        return build_once(cache_dir("checkpoints", "random-3"), _write_random)
     path = Path(name).expanduser()
     if path.is_dir() and not (path / "config.json").exists():
         raise CheckpointError(
@@ -184,7 +185,11 @@ def _write_random(folder: Path) -> None:
 
     def draw(name: str, shape: tuple[int, ...]) -> Tensor:
         # As transformers starts a model: normal weights, unit norms, zero biases.
-        if len(shape) > 1:
+        if name in tensors:  # two stages read it
+            return tensors[name]
+        if name.endswith("pred_obj_score_head.proj_out.bias"):
+            tensors[name] = torch.full(shape, 5.0)  # a tracked object stays in view, and has a mask
+        elif len(shape) > 1:
             tensors[name] = torch.empty(shape).normal_(std=0.02, generator=generator)
         else:
             tensors[name] = torch.full(shape, float(name.endswith("weight")))

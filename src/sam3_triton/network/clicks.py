@@ -77,7 +77,7 @@ class TwoWayLayer(nn.Module):
         self.to_image = NarrowAttention(w / "cross_attn_token_to_image", width, heads, narrowing)
         self.to_tokens = NarrowAttention(w / "cross_attn_image_to_token", width, heads, narrowing)
         # transformers gives it as many layers as the transformer has.
-        self.mlp = _head(w / "mlp", width, config.mlp_dim, width, config.num_hidden_layers)
+        self.mlp = head(w / "mlp", width, config.mlp_dim, width, config.num_hidden_layers)
         self.norm1, self.norm2, self.norm3, self.norm4 = (
             Norm(w / f"layer_norm{n}", width, post=True) for n in (1, 2, 3, 4)
         )
@@ -93,7 +93,7 @@ class TwoWayLayer(nn.Module):
         return x, self.norm4(image.stream, self.to_tokens(image, x, padding), places[1])
 
 
-def _head(w: Weights, inputs: int, inner: int, outputs: int, depth: int = 3) -> nn.Sequential:
+def head(w: Weights, inputs: int, inner: int, outputs: int, depth: int = 3) -> nn.Sequential:
     names = ["proj_in", *(f"layers.{n}" for n in range(depth - 2)), "proj_out"]
     return perceptron(w, inputs, *[inner] * (len(names) - 1), outputs, names=names)
 
@@ -138,11 +138,11 @@ class ClickDecoder(nn.Module):
         self.pixel_norm = Norm(w.exact / "upscale_layer_norm", width // 4, eps=1e-6)
         self.second_step = Doubling(w / "upscale_conv2", width // 4, width // 8)
         self.filters = nn.ModuleList(
-            _head(w / "output_hypernetworks_mlps" / index, width, width, width // 8)
+            head(w / "output_hypernetworks_mlps" / index, width, width, width // 8)
             for index in range(CLICK_MASKS)
         )
         sizes = width, own.iou_head_hidden_dim, CLICK_MASKS, own.iou_head_depth
-        self.judge = _head(w / "iou_prediction_head", *sizes)
+        self.judge = head(w / "iou_prediction_head", *sizes)
         self.config, self.grid, self.dtype = own, config.backbone.grid, weights.dtype
 
     def forward(
@@ -153,22 +153,29 @@ class ClickDecoder(nn.Module):
         points: Tensor,
         point_labels: Tensor,
     ) -> tuple[Tensor, ...]:
-        fixed = self.fixed.expand(points.shape[0], -1, -1)
-        tokens = torch.cat([fixed, self.points(points, point_labels)], 1)
-        real = F.pad(point_labels, (self.fixed.shape[1], 0)) != PADDING_LABEL
-        padding, places = ops.padding_bias(real), (tokens, self.points.of_image)
         seen = ops.tokens(click_feat_2).float() + self.unseen
+        hints = self.points(points, point_labels)
+        return self.decode(click_feat_0, click_feat_1, seen, hints, point_labels)[:-1]
+
+    def decode(
+        self, fine: Tensor, middle: Tensor, seen: Tensor, hints: Tensor, labels: Tensor
+    ) -> tuple[Tensor, ...]:
+        """The stage's outputs, and then the tokens that they were read from."""
+        tokens = torch.cat([self.fixed.expand(hints.shape[0], -1, -1), hints], 1)
+        real = F.pad(labels, (self.fixed.shape[1], 0)) != PADDING_LABEL
+        padding, places = ops.padding_bias(real), (tokens, self.points.of_image)
         x, image = ops.Normed(tokens, tokens, tokens), ops.Normed(seen, seen, seen + places[1])
         for layer in self.layers:
             x, image = layer(x, image, places, padding)
         said = self.last_norm(x.stream, self.last_look(x, image)).value
 
-        pixels = self.first_step(image.value.unflatten(1, (self.grid, self.grid)), click_feat_1)
-        pixels = F.gelu(self.second_step(F.gelu(self.pixel_norm(pixels).value), click_feat_0))
-        filters = torch.stack([head(said[:, 2 + n]) for n, head in enumerate(self.filters)], 1)
+        pixels = self.first_step(image.value.unflatten(1, (self.grid, self.grid)), middle)
+        pixels = F.gelu(self.second_step(F.gelu(self.pixel_norm(pixels).value), fine))
+        filters = torch.stack([mlp(said[:, 2 + n]) for n, mlp in enumerate(self.filters)], 1)
         masks = filters @ pixels.to(self.dtype).flatten(1, 2).transpose(1, 2)
         scores = self.judge(said[:, 1]).float().sigmoid()
-        return masks.unflatten(2, pixels.shape[1:3]), scores, self._margin(masks[:, :1].float())
+        margin = self._margin(masks[:, :1].float())
+        return masks.unflatten(2, pixels.shape[1:3]), scores, margin, said
 
     def _margin(self, logits: Tensor) -> Tensor:
         """A mask is stable if a slightly higher threshold keeps nearly all of a lower one's."""

@@ -7,6 +7,7 @@ from dataclasses import dataclass, fields
 from typing import Any, TypeVar
 
 from sam3_triton.errors import CheckpointError
+from sam3_triton.tracker_rules import TrackerRules
 
 T = TypeVar("T")
 
@@ -71,6 +72,31 @@ class ClickConfig:
     dynamic_multimask_stability_thresh: float = 0.98
 
 
+@dataclass(frozen=True)
+class MemoryConfig:
+    """The rest of the tracker."""
+
+    memory_attention_num_layers: int = 4
+    memory_attention_num_attention_heads: int = 1
+    memory_attention_downsample_rate: int = 1
+    memory_attention_feed_forward_hidden_size: int = 2048
+    memory_attention_feed_forward_hidden_act: str = "relu"
+    rope_theta: float = 10000.0
+    enable_temporal_pos_encoding_for_object_pointers: bool = True
+    enable_occlusion_spatial_embedding: bool = True
+    sigmoid_scale_for_mem_enc: float = 20.0
+    sigmoid_bias_for_mem_enc: float = -10.0
+    mask_downsampler_kernel_size: int = 3
+    mask_downsampler_stride: int = 2
+    mask_downsampler_padding: int = 1
+    mask_downsampler_total_stride: int = 16
+    memory_fuser_num_layers: int = 2
+    memory_fuser_intermediate_dim: int = 1024
+    memory_fuser_kernel_size: int = 7
+    memory_fuser_hidden_act: str = "gelu"
+    mask_input_channels: int = 16
+
+
 _SAM3_TEXT = {
     "hidden_size": 1024,
     "intermediate_size": 4096,
@@ -91,6 +117,8 @@ class Config:
     queries: HeadConfig
     masks: HeadConfig
     clicks: ClickConfig
+    memory: MemoryConfig
+    tracker: TrackerRules
 
     @classmethod
     def parse(cls, raw: dict[str, Any]) -> "Config":
@@ -99,7 +127,11 @@ class Config:
             raise CheckpointError(
                 f"config.json has model_type {raw.get('model_type')!r}, not 'sam3' or 'sam3_video'"
             )
-        tracker, raw = raw.get("tracker_config") or {}, raw.get("detector_config") or raw
+        tracker = raw.get("tracker_config") or {}
+        rules, raw = _fill(TrackerRules, raw | tracker), raw.get("detector_config") or raw
+        memory = {"rope_theta": tracker.get("memory_attention_rope_theta")} | tracker
+        for part in ("rope_parameters", "prompt_encoder_config"):
+            memory |= tracker.get(part) or {}
         vision = raw.get("vision_config") or {}
         scales = vision.get("scale_factors") or [4, 2, 1, 0.5]
         if scales[:-1] != [4, 2, 1]:
@@ -114,6 +146,8 @@ class Config:
             queries=_fill(HeadConfig, raw.get("detr_decoder_config") or {}),
             masks=_fill(HeadConfig, raw.get("mask_decoder_config") or {}),
             clicks=_fill(ClickConfig, tracker.get("mask_decoder_config") or {}),
+            memory=_fill(MemoryConfig, memory),
+            tracker=rules,
         )
 
 

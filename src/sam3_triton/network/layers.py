@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from sam3_triton.errors import CheckpointError
@@ -22,6 +23,11 @@ class Linear(nn.Module):
     @classmethod
     def read(cls, w: Weights, inputs: int, outputs: int, activation: str | None = None) -> "Linear":
         return cls(w.read("weight", outputs, inputs), w.read("bias", outputs), activation)
+
+    @classmethod
+    def read_1x1(cls, w: Weights, inputs: int, outputs: int) -> "Linear":
+        """A convolution of one pixel."""
+        return cls(w.read("weight", outputs, inputs, 1, 1).flatten(1), w.read("bias", outputs))
 
     def forward(self, x: Tensor) -> Tensor:
         return ops.linear(x.to(self.weight.dtype), self.weight, self.bias, self.activation)
@@ -58,6 +64,29 @@ class Norm(nn.Module):
         return ops.add_norm(
             stream, update, position, self.weight, self.bias, self.eps, self.dtype, self.post
         )
+
+
+class Conv(nn.Module):
+    """On [batch, rows, columns, width]."""
+
+    def __init__(
+        self,
+        w: Weights,
+        inputs: int,
+        outputs: int,
+        size: int,
+        stride: int,
+        padding: int = 0,
+        groups: int = 1,
+    ) -> None:
+        super().__init__()
+        weight = w.read("weight", outputs, inputs // groups, size, size)
+        self.weight = nn.Buffer(weight.contiguous(memory_format=torch.channels_last))
+        self.bias, self.shape = nn.Buffer(w.read("bias", outputs)), (stride, padding, 1, groups)
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = x.to(self.weight.dtype).permute(0, 3, 1, 2)
+        return F.conv2d(x, self.weight, self.bias, *self.shape).permute(0, 2, 3, 1)
 
 
 class Conv3x3(nn.Module):

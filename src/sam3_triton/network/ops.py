@@ -105,15 +105,15 @@ def project_rotated(
     sin: Tensor,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Queries, keys and values, the first two turned by the rotary embedding."""
-
-    def rotate(tensor: Tensor) -> Tensor:
-        even, odd = tensor.float().unflatten(-1, (-1, cos.shape[-1], 2)).unbind(-1)
-        c, s = cos[:, None], sin[:, None]
-        turned = torch.stack([even * c - odd * s, odd * c + even * s], -1)
-        return turned.flatten(2).to(tensor.dtype)
-
     q, k, v = packed(x)
-    return rotate(q), rotate(k), v
+    return turned(q, cos, sin), turned(k, cos, sin), v
+
+
+def turned(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    """[..., tokens, width], with the rotary embedding in each head."""
+    even, odd = x.float().unflatten(-1, (-1, cos.shape[-1], 2)).unbind(-1)
+    c, s = cos[:, None], sin[:, None]
+    return torch.stack([even * c - odd * s, odd * c + even * s], -1).flatten(-3).to(x.dtype)
 
 
 def spelled_out_attention(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None) -> Tensor:
@@ -172,6 +172,12 @@ def sine_embedding(values: Tensor, width: int) -> Tensor:
     rate = 2 * math.pi / 10000 ** ((index // 2 * 2).float() / width)
     angles = values[..., None] * rate
     return torch.where(index % 2 == 0, angles.sin(), angles.cos())
+
+
+def grid_embedding(grid: int, width: int) -> Tensor:
+    """The place of each token of an image: [grid², width]."""
+    places = torch.arange(1, grid + 1) / (grid + 1e-6)
+    return sine_embedding(torch.cartesian_prod(places, places), width // 2).flatten(1)
 
 
 def corners(boxes: Tensor) -> Tensor:

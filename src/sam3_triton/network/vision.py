@@ -160,9 +160,9 @@ class Neck(nn.Module):
             PyramidLevel(config, w / "fpn_layers" / index, steps=2 - index) for index in range(3)
         )
         grid = config.backbone.grid
-        places = torch.arange(1, grid + 1) / (grid + 1e-6)
-        position = ops.sine_embedding(torch.cartesian_prod(places, places), config.width // 2)
-        position = position.reshape(1, grid, grid, -1).permute(0, 3, 1, 2)
+        position = (
+            ops.grid_embedding(grid, config.width).view(1, grid, grid, -1).permute(0, 3, 1, 2)
+        )
         self.position = nn.Buffer(position.to(w.device, w.dtype))
 
     def forward(self, x: Tensor) -> tuple[Tensor, ...]:

@@ -14,19 +14,22 @@ from typing import Any, cast
 from PIL import Image
 
 from sam3_triton import images
-from sam3_triton.contract import TASKS
+from sam3_triton.contract import TASKS, TRACK
 from sam3_triton.deployment import CLICKED_IMAGES, IMAGE_CACHE_MB, Deployment
-from sam3_triton.detections import Detections
+from sam3_triton.detections import Detections, unpacked
 from sam3_triton.errors import Unsupported
 from sam3_triton.limits import Limits
-from sam3_triton.masks import rle
 from sam3_triton.pipeline import preprocess, prompting
 from sam3_triton.pipeline.encoder import ImageEncoder
 from sam3_triton.pipeline.job import Handler, Job, attempt
 from sam3_triton.pipeline.lanes import Lane, Lanes, Stopwatch
+from sam3_triton.pipeline.track import TrackJob
+from sam3_triton.pipeline.track.local import LocalChannel
+from sam3_triton.pipeline.track.streams import Place, Streams
 from sam3_triton.prompts import Prompts
-from sam3_triton.request import ModelInfo, Request, Segmenter
+from sam3_triton.request import ModelInfo, Request, Segmenter, TrackRequest
 from sam3_triton.runners.base import Runner
+from sam3_triton.streams import Stream
 from sam3_triton.workflows.tiles import segment_tiled
 
 
@@ -58,6 +61,7 @@ class Pipeline(Segmenter):
             runner, deployment.spec.image_size, image_cache_mb, secret or os.urandom(32), backbone
         )
         self._lanes = Lanes(runner.device)
+        self.streams = Streams(deployment, limits)
 
     def segment(
         self, image: images.ImageLike, prompts: Prompts, *, tile: int | None = None, **options: Any
@@ -69,34 +73,31 @@ class Pipeline(Segmenter):
     def info(self) -> ModelInfo:
         return self.deployment.info(self._split)
 
+    def track(self, prompts: Prompts = (), **options: Any) -> Stream:
+        self._handler(TRACK)
+        return Stream(LocalChannel(self.streams, self.run_frame), prompts, options)
+
+    def run_frame(self, request: TrackRequest, place: Place) -> Detections:
+        """The masks may be `rle.Packed`."""
+        with place:
+            return _only(
+                list(
+                    self._run_jobs(
+                        [TrackJob(request, self._watch(), needs_backbone=True, place=place)]
+                    )
+                )
+            )
+
     def run(self, request: Request) -> Detections:
-        answers = list(self.run_batch([request]))
-        if isinstance(answers[0], Exception):
-            raise cast(Exception, answers.pop())  # from no variable, which its traceback would hold
-        found = answers[0]
-        return (
-            replace(found, rles=list(found.rles)) if isinstance(found.rles, rle.Packed) else found
-        )
+        return unpacked(_only(list(self.run_batch([request]))))
 
     def run_batch(self, requests: Sequence[Request]) -> Iterator[Detections | Exception]:
         """Each answer in turn, as soon as it is ready. A request that fails, fails alone.
 
         The masks may be `rle.Packed`.
         """
-        with self._lanes.take() as lane:
-            for group in prompting.chunks(requests, self.deployment.max_batch):
-                jobs = list(map(self._job, group))
-                try:
-                    with lane.working():
-                        self._encode(jobs, lane)
-                    for job in jobs:
-                        with lane.working():
-                            attempt(partial(self._answer, lane), job)
-                        yield job.outcome[0]
-                finally:
-                    lane.finish()  # before the jobs' tensors can be reused on another stream
-                    for job in jobs:
-                        job.outcome.clear()  # an error's traceback holds the job: a cycle
+        for group in prompting.chunks(requests, self.deployment.max_batch):
+            yield from self._run_jobs(list(map(self._job, group)))
 
     def is_quick(self, request: Request) -> bool:
         handler = self._handlers.get(request.task)
@@ -124,17 +125,39 @@ class Pipeline(Segmenter):
             f"{name}_{x}": getattr(cache, x) for name, cache in caches for x in ("hits", "misses")
         }
 
-    def _job(self, request: Request) -> Job:
-        watch = Stopwatch(self.runner.device)
-        if handler := self._handlers.get(request.task):
-            return handler.job_type(request, watch, needs_backbone=handler.needs_backbone)
-        lacking = [x for x in TASKS[request.task].stages if x not in self.deployment.stages]
-        message = (
-            f"this model cannot {request.task}: it lacks {' and '.join(lacking)}. "
+    def _run_jobs(self, jobs: list[Job]) -> Iterator[Detections | Exception]:
+        with self._lanes.take() as lane:
+            try:
+                with lane.working():
+                    self._encode(jobs, lane)
+                for job in jobs:
+                    with lane.working():
+                        attempt(partial(self._answer, lane), job)
+                    yield job.outcome[0]
+            finally:
+                lane.finish()  # before the jobs' tensors can be reused on another stream
+                for job in jobs:
+                    job.outcome.clear()  # an error's traceback holds the job: a cycle
+
+    def _watch(self) -> Stopwatch:
+        return Stopwatch(self.runner.device)
+
+    def _handler(self, task: str) -> Handler:
+        if handler := self._handlers.get(task):
+            return handler
+        lacking = [x for x in TASKS[task].stages if x not in self.deployment.stages]
+        raise Unsupported(
+            f"this model cannot {task}: it lacks {' and '.join(lacking)}. "
             "Load a checkpoint that has their weights, such as facebook/sam3, or export and "
             "build again from one"
         )
-        return Job(request, watch, [Unsupported(message)])
+
+    def _job(self, request: Request) -> Job:
+        try:
+            handler = self._handler(request.task)
+        except Unsupported as error:
+            return Job(request, self._watch(), [error.with_traceback(None)])
+        return handler.job_type(request, self._watch(), needs_backbone=handler.needs_backbone)
 
     def _look_up(self, job: Job) -> None:
         handler = self._handlers[job.request.task]
@@ -171,3 +194,9 @@ class Pipeline(Segmenter):
         self._images.remember(job)
         found.timings.update(job.watch.read())
         job.outcome.append(replace(found, image_id=job.image_id) if job.kept else found)
+
+
+def _only(answers: list[Detections | Exception]) -> Detections:
+    if isinstance(answers[0], Exception):
+        raise cast(Exception, answers.pop())  # from no variable, which its traceback would hold
+    return answers[0]

@@ -25,9 +25,9 @@ from sam3_triton.prompts import Box, Prompt, clipped
 from sam3_triton.request import DetectRequest
 from sam3_triton.runners.base import Download, upload
 
-_SCORING = ("pred_boxes", "pred_logits", "presence_logits")
+SCORING = ("pred_boxes", "pred_logits", "presence_logits")
 _FEW_PROMPTS = 4
-_FEWEST_MASKS = 32
+FEWEST_MASKS = 32
 _FEWEST_BYTES = 100_000
 
 
@@ -56,7 +56,7 @@ class Detect(Handler):
         self.caches = {"text": self._phrases.cache}
         # The decoder paints masks before their scores are known here. Too few cost a second
         # pass, so the number follows what recent requests needed.
-        self._usual_masks = _FEWEST_MASKS
+        self._usual_masks = FEWEST_MASKS
         self._usual_bytes = _FEWEST_BYTES  # of their run lengths, likewise
 
     def look_up(self, job: DetectJob, limits: Limits) -> None:
@@ -157,9 +157,9 @@ class Detect(Handler):
             inputs = job.features | prompting.join(text, geometry)
             masks = request.masks or _compares_masks(job)
             painted = min(_most(job) or self._usual_masks, self._spec.queries) if masks else 1
-            wanted = [*_SCORING, *["pred_masks"] * masks, *["semantic_seg"] * request.semantic]
+            wanted = [*SCORING, *["pred_masks"] * masks, *["semantic_seg"] * request.semantic]
             out = self._decode(job, inputs, painted, wanted)
-            reading, early = _Reading(out, wanted), None
+            reading, early = Reading(out, wanted), None
             if masks and mask_rle.has_kernel(out["pred_masks"], height, width):
                 with job.watch("masks"):
                     thresholds = request.thresholds[chunk[0] : chunk[-1] + 1]
@@ -169,10 +169,10 @@ class Detect(Handler):
 
         needed = int(ranks.max(initial=-1)) + 1
         if masks and _most(job) is None:
-            self._usual_masks = max(_FEWEST_MASKS, needed * 3 // 2, self._usual_masks * 9 // 10)
+            self._usual_masks = max(FEWEST_MASKS, needed * 3 // 2, self._usual_masks * 9 // 10)
         if masks and needed > painted:
             out = self._decode(job, inputs, needed, wanted)
-            _Reading(out, wanted).result(width, height)
+            Reading(out, wanted).result(width, height)
         rles = [memoryview(b"")] * len(rows)
         with job.watch("masks"):
             if masks and len(rows):
@@ -276,13 +276,13 @@ def _most(job: DetectJob) -> int | None:
     return None if _compares_masks(job) else job.request.max_detections
 
 
-class _Reading:
+class Reading:
     """Scores and boxes on their way to the host."""
 
     def __init__(self, out: dict[str, Tensor], wanted: list[str]) -> None:
         prompts, self._queries = out["pred_logits"].shape
-        sums = [out[name].sum((1, 2, 3), dtype=torch.float32) for name in wanted[len(_SCORING) :]]
-        parts = [*(out[name] for name in _SCORING), *sums]
+        sums = [out[name].sum((1, 2, 3), dtype=torch.float32) for name in wanted[len(SCORING) :]]
+        parts = [*(out[name] for name in SCORING), *sums]
         values = torch.cat([part.reshape(prompts, -1).float() for part in parts], 1)
         self._values = Download(values)
 

@@ -30,16 +30,24 @@ def encode_masks(logits: Tensor, height: int, width: int) -> list[str]:
 
 
 def encode_as_bytes(logits: Tensor, height: int, width: int) -> list[memoryview]:
+    return outline(logits, height, width)[0]
+
+
+def outline(
+    logits: Tensor, height: int, width: int
+) -> tuple[list[memoryview], NDArray[np.float32]]:
+    """Each mask's `counts`, and its xyxy bounds: zeros for an empty one."""
     if not len(logits):
-        return []
+        return [], np.empty((0, 4), np.float32)
     columns, bands = tables(logits.shape[1:], height, width, logits.device)
     if has_kernel(logits, height, width):
         from sam3_triton.kernels.run_lengths import encode
 
-        return encode(logits, columns, bands, height)
+        encoded, bounds = encode(logits, columns, bands, height)
+        return encoded, bounds.numpy().astype(np.float32)
     changes = (_changes(mask.float(), columns, bands, height) for mask in logits)
-    texts = (rle.from_changes(positions.cpu().numpy(), height * width) for positions in changes)
-    return [memoryview(text.encode()) for text in texts]
+    texts = [rle.from_changes(x.cpu().numpy(), height * width).encode() for x in changes]
+    return list(map(memoryview, texts)), rle.bounds(texts, height, width)
 
 
 def has_kernel(logits: Tensor, height: int, width: int) -> bool:

@@ -1,7 +1,7 @@
 """The task of outlining each object that clicks or a box point at."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch
@@ -22,7 +22,7 @@ from sam3_triton.limits import Limits
 from sam3_triton.masks import rle
 from sam3_triton.pipeline.caches import Cache
 from sam3_triton.pipeline.job import Handler, Job, finite
-from sam3_triton.pipeline.mask_rle import encode_as_bytes
+from sam3_triton.pipeline.mask_rle import outline
 from sam3_triton.pipeline.prompting import chunks
 from sam3_triton.prompts import BOX_LABEL, Box
 from sam3_triton.request import SelectRequest
@@ -32,6 +32,12 @@ _FEW_OBJECTS = 4
 _TOP_LEFT, _BOTTOM_RIGHT = 2, 3  # labels of a box's corners
 
 Size = tuple[int, int]  # width and height
+
+
+class Outline(NamedTuple):
+    score: float
+    rle: memoryview
+    box: NDArray[np.float32]
 
 
 class Select(Handler):
@@ -56,16 +62,14 @@ class Select(Handler):
         if job.backbone is not None:
             with self._turn, job.watch("neck"):
                 job.features = self._runner.run(CLICK_NECK, {BACKBONE_FEATURES: job.backbone})
-        scores: list[float] = []
-        masks: list[bytes] = []
+        found: list[Outline] = []
         for chunk in chunks(objects, MAX_OBJECTS):
             with self._turn, job.watch("decoder"):
                 inputs = job.features | point_tensors(chunk, *job.size)
                 decoded = self._runner.run(CLICK_DECODER, inputs)
             with job.watch("masks"):
-                some, outlines = read_masks(decoded, chunk, job.size, request.alternatives)
-            scores, masks = scores + some, masks + outlines
-        return as_detections(job.size, len(objects), scores, masks, request.masks)
+                found += read_masks(decoded, chunk, job.size, request.alternatives)
+        return as_detections(job.size, len(objects), found, request.masks)
 
     def remember(self, job: Job) -> None:
         if job.image_id:
@@ -91,7 +95,7 @@ def point_tensors(objects: Sequence[Hints], width: int, height: int) -> dict[str
                 row += [(x.x, x.y, _TOP_LEFT), (x.x + x.w, x.y + x.h, _BOTTOM_RIGHT)]
             else:
                 row.append((x.x, x.y, x.positive))
-    longest = max(map(len, rows))
+    longest = max(1, *map(len, rows))
     table = np.array([row + [(0.0, 0.0, PADDING_LABEL)] * (longest - len(row)) for row in rows])
     return {
         "points": torch.from_numpy((table[..., :2] / (width, height)).astype(np.float32)),
@@ -101,8 +105,8 @@ def point_tensors(objects: Sequence[Hints], width: int, height: int) -> dict[str
 
 def read_masks(
     decoded: Mapping[str, Tensor], objects: Sequence[Hints], size: Size, alternatives: bool
-) -> tuple[list[float], list[bytes]]:
-    """The scores and run lengths of each object's answer, or of its three alternatives."""
+) -> list[Outline]:
+    """Each object's answer, or its three alternatives."""
     logits = decoded["click_masks"]
     sums = logits.sum((1, 2, 3), dtype=torch.float32)[:, None]
     parts = torch.cat([decoded["click_scores"], decoded["stability_margin"], sums], 1)
@@ -113,8 +117,8 @@ def read_masks(
         for place in _chosen(own, np.array(scores), margin >= 0, alternatives)
     ]
     rows, places = upload(torch.tensor(pairs), logits.device).T
-    masks = encode_as_bytes(logits[rows, places], size[1], size[0])
-    return [float(values[pair]) for pair in pairs], list(map(bytes, masks))
+    masks, boxes = outline(logits[rows, places], size[1], size[0])
+    return list(map(Outline, (float(values[pair]) for pair in pairs), masks, boxes))
 
 
 def _chosen(own: Hints, scores: NDArray[Any], stable: bool, alternatives: bool) -> Sequence[Any]:
@@ -127,11 +131,11 @@ def _chosen(own: Hints, scores: NDArray[Any], stable: bool, alternatives: bool) 
 
 
 def as_detections(
-    size: Size, count: int, scores: Sequence[float], masks: Sequence[bytes], with_masks: bool = True
+    size: Size, count: int, found: Sequence[Outline], with_masks: bool = True
 ) -> Detections:
     """An object whose mask is empty keeps its row, so that the others keep theirs."""
-    table = np.array(scores, np.float32).reshape(count, -1)
-    boxes = rle.bounds(masks, size[1], size[0])
+    table = np.array([x.score for x in found], np.float32).reshape(count, -1)
+    boxes = np.stack([x.box for x in found])
     empty = (boxes[:: table.shape[1], 2] == 0).nonzero()[0]
     return Detections(
         *size,
@@ -140,6 +144,6 @@ def as_detections(
         prompt_indexes=np.arange(count, dtype=np.int32).repeat(table.shape[1]),
         prompt_labels=[BOX_LABEL] * count,
         best_scores=table.max(1),
-        rles=[counts.decode("latin-1") for counts in masks] if with_masks else None,
+        rles=cast(list[str], rle.Packed([x.rle for x in found])) if with_masks else None,
         warnings=[f"object {row + 1} has an empty mask; give it more hints" for row in empty],
     )

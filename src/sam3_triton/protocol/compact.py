@@ -15,14 +15,14 @@ from sam3_triton.contract import DETECT, TASKS, TensorSpec
 from sam3_triton.detections import COLUMNS, Detections
 from sam3_triton.errors import InvalidInput, Unsupported
 from sam3_triton.exemplars import Exemplar
-from sam3_triton.hints import Hints, Point, as_objects, check_click_count
+from sam3_triton.hints import Hints, Point, as_corrections, check_click_count
 from sam3_triton.limits import Limits
 from sam3_triton.masks import rle
 from sam3_triton.prompts import Box, Prompt, as_prompts
 from sam3_triton.protocol.kserve import Arrays
 from sam3_triton.protocol.plain import read_image
 from sam3_triton.protocol.splicing import splice
-from sam3_triton.request import VERSION, Request, options_of, request_type
+from sam3_triton.request import VERSION, Request, Seed, options_of, request_type
 
 INPUT = TensorSpec("compact_request", "uint8", ("bytes",), optional=True)  # JSON, beside `image`
 OUTPUT = TensorSpec("compact_answer", "uint8", ("bytes",))  # a length, JSON, then the masks
@@ -68,7 +68,8 @@ def decode_request(tensors: Mapping[str, Any], limits: Limits = Limits()) -> Req
 
 
 def encode_answer(found: Detections) -> Arrays:
-    message = {name: getattr(found, name) for name in COLUMNS}
+    own = [name for name, x in COLUMNS.items() if found.ids is not None or not x.tracked]
+    message = {name: getattr(found, name) for name in own}
     groups = [None if (x := message.pop(name)) is None else rle.as_bytes(x) for name in _MASKS]
     message["size"] = (found.width, found.height)
     message["lengths"] = [group and list(map(len, group)) for group in groups]
@@ -130,11 +131,19 @@ def _read_objects(given: list[Any], limits: Limits, version: Any) -> tuple[Hints
     limits.check_object_count(len(given))
     for number, own in enumerate(given, 1):
         check_click_count(number, sum(len(hint) == 3 for hint in own))
-    return as_objects([[(Point if len(x) == 3 else Box)(*x) for x in own] for own in given])
+    return as_corrections([[(Point if len(x) == 3 else Box)(*x) for x in own] for own in given])
+
+
+def _read_seeds(given: list[Any], limits: Limits, version: Any) -> tuple[Seed, ...]:
+    kinds = Seed.__annotations__.values()
+    return tuple(Seed(*(kind(x) for kind, x in zip(kinds, seed, strict=True))) for seed in given)
 
 
 _READERS: dict[str, Callable[[Any, Limits, Any], Any]] = {  # for each field that is no option
     "prompts": _read_prompts,
     "objects": _read_objects,
+    "object_ids": lambda given, *_: tuple(given),
+    "remove_ids": lambda given, *_: tuple(given),
+    "seeds": _read_seeds,
     "image_id": lambda given, *_: given,
 }

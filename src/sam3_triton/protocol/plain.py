@@ -5,21 +5,21 @@ Every tensor has a leading axis of 1, which `dims` leaves out, as Triton's confi
 
 import json
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import fields
+from dataclasses import MISSING, fields
 from typing import Any
 
 import numpy as np
 
-from sam3_triton.contract import DETECT, MAX_CLICKS, TASKS, TensorSpec
+from sam3_triton.contract import DETECT, MAX_CLICKS, PIPELINE, TASKS, TRACKER, TensorSpec
 from sam3_triton.detections import COLUMNS, Detections
 from sam3_triton.errors import InvalidInput, Unsupported
 from sam3_triton.exemplars import Exemplar
-from sam3_triton.hints import Hint, Hints, Point, as_objects
+from sam3_triton.hints import Hint, Hints, Point, as_corrections
 from sam3_triton.limits import Limits
 from sam3_triton.masks import rle
 from sam3_triton.prompts import Box, Prompt, as_prompts
 from sam3_triton.protocol.kserve import Arrays
-from sam3_triton.request import Request, options_of, request_type
+from sam3_triton.request import BY_HAND, Request, Seed, options_of, request_type
 
 _TYPES = {bool: "bool", int: "int32", float: "float32"}
 _OF_ALL_TASKS = (
@@ -28,6 +28,7 @@ _OF_ALL_TASKS = (
     TensorSpec("image_shape", "int32", ("two_or_none",), optional=True),
     TensorSpec("task", "object", (1,), optional=True),
 )
+_OF_FRAMES = ("image", "image_shape")
 _PROMPTS = (
     TensorSpec("prompts", "object", ("prompts",), optional=True),
     TensorSpec("prompt_boxes", "float32", ("boxes", 4), optional=True),
@@ -43,16 +44,24 @@ _OBJECTS = (
     TensorSpec("object_boxes", "float32", ("boxes", 4), optional=True),
     TensorSpec("object_box_indexes", "int32", ("boxes",), optional=True),
 )
-OUTPUTS = (
-    TensorSpec("image_size", "int32", (2,)),
-    *(TensorSpec(x.tensor, x.kind if x.is_array else "object", x.dims) for x in COLUMNS.values()),
+_SEEDS = (
+    TensorSpec("seed_masks", "object", ("seeds",), optional=True),
+    TensorSpec("seed_ids", "int32", ("seeds",), optional=True),
+    TensorSpec("seed_prompt_indexes", "int32", ("seeds",), optional=True),
+    TensorSpec("seed_scores", "float32", ("seeds",), optional=True),
 )
 
 
-def inputs() -> list[TensorSpec]:
-    """Of every task, so that a model which lacks one can say so itself."""
-    found = {tensor.name: tensor for tensor in _OF_ALL_TASKS}
-    for kind in map(request_type, TASKS):
+def outputs(model: str = PIPELINE) -> list[TensorSpec]:
+    own = [x for x in COLUMNS.values() if model == TRACKER or not x.tracked]
+    columns = (TensorSpec(x.tensor, x.kind if x.is_array else "object", x.dims) for x in own)
+    return [TensorSpec("image_size", "int32", (2,)), *columns]
+
+
+def inputs(model: str = PIPELINE) -> list[TensorSpec]:
+    """Of every task of that Triton model, so that one which lacks a task can say so itself."""
+    found = {x.name: x for x in _OF_ALL_TASKS if model == PIPELINE or x.name in _OF_FRAMES}
+    for kind in (request_type(name) for name, task in TASKS.items() if task.model == model):
         for item in fields(kind):
             found |= {x.name: x for x in _READERS[item.name][0]} if item.name in _READERS else {}
         for x in options_of(kind).values():
@@ -60,7 +69,9 @@ def inputs() -> list[TensorSpec]:
     return list(found.values())
 
 
-def decode_request(tensors: Mapping[str, Any], limits: Limits = Limits()) -> Request:
+def decode_request(
+    tensors: Mapping[str, Any], limits: Limits = Limits(), task: str = DETECT
+) -> Request:
     """Read what any client sent. `image` may be a torch tensor on the GPU."""
     if not tensors.keys() & {"image", "image_id"}:
         raise InvalidInput("the request has no input named image, or image_id")
@@ -71,21 +82,22 @@ def decode_request(tensors: Mapping[str, Any], limits: Limits = Limits()) -> Req
                 "(send one request for each image; the server batches them)"
             )
     given = {name: tensor[0] for name, tensor in tensors.items()}
-    task = given.pop("task", [DETECT.encode()])[0].decode(errors="replace")
+    task = given.pop("task", [task.encode()])[0].decode(errors="replace")
     if task not in TASKS:
         raise Unsupported(f"task is {task[:40]!r}; this server knows {', '.join(TASKS)}")
     data, shape = given.pop("image", np.empty(0, np.uint8)), given.pop("image_shape", ())
     image = read_image(data, [int(side) for side in shape])
     kind = request_type(task)
     values: dict[str, Any] = {"image_id": given.pop("image_id", [b""])[0].decode(errors="replace")}
-    parts = {
-        name: {x.name: given.pop(x.name) for x in _READERS[name][0] if x.name in given}
-        for name in _READERS.keys() & {item.name for item in fields(kind)}
-    }
+    parts = {}
+    for item in (item for item in fields(kind) if item.name in _READERS):
+        own = [x.name for x in _READERS[item.name][0] if x.name in given]
+        if item.default is MISSING or any(len(given[name]) for name in own if name != "conf"):
+            parts[item.name] = {name: given.pop(name) for name in own}
     for name, option in options_of(kind).items():
-        if option.tensor in given:
+        if len(given.get(option.tensor, ())):
             value = given.pop(option.tensor)[0]
-            values[name] = (value or None) if option.kind is int else value
+            values[name] = (value or option.default) if option.kind is int else value
     if others := [name for name, tensor in given.items() if len(tensor)]:
         raise Unsupported(f"the task {task} takes no {others[0]}; `task` names another")
     return kind(
@@ -96,7 +108,8 @@ def decode_request(tensors: Mapping[str, Any], limits: Limits = Limits()) -> Req
 def encode_answer(found: Detections) -> Arrays:
     tensors: Arrays = {"image_size": np.array([[found.height, found.width]], np.int32)}
     for name, column in COLUMNS.items():
-        value = getattr(found, name)
+        if (value := getattr(found, name)) is None and column.tracked:
+            continue
         if not column.is_array:
             value = [bytes(text) for text in _as_bytes(column.kind, value)]
         tensors[column.tensor] = np.asarray(value, column.kind if column.is_array else object)[None]
@@ -183,7 +196,24 @@ def _read_objects(given: Mapping[str, Any], limits: Limits) -> tuple[Hints, ...]
     objects: list[list[Hint]] = [[] for _ in range(count)]
     for owner, hint in zip(owners, hints, strict=True):
         objects[owner].append(hint)
-    return as_objects(objects)
+    return as_corrections(objects)
+
+
+def _read_seeds(given: Mapping[str, Any], limits: Limits) -> tuple[Seed, ...]:
+    masks, ids = (
+        [x.decode("latin-1") for x in given.get("seed_masks", ())],
+        given.get("seed_ids", ()),
+    )
+    if len(ids) != len(masks):
+        raise InvalidInput(f"seed_ids has {len(ids)} ids for {len(masks)} seed_masks")
+    prompts = _one_each(given, "seed_prompt_indexes", len(masks), "seed", default=BY_HAND)
+    scores = _one_each(given, "seed_scores", len(masks), "seed", default=1.0)
+    return tuple(map(Seed, map(int, ids), masks, prompts, scores))
+
+
+def _id_list(name: str) -> tuple[Sequence[TensorSpec], Callable[..., tuple[int, ...]]]:
+    tensor = TensorSpec(name, "int32", ("ids",), optional=True)
+    return (tensor,), lambda given, _: tuple(given[name].tolist())
 
 
 def _one_each(given: Mapping[str, Any], name: str, count: int, noun: str, default: Any) -> Any:
@@ -200,4 +230,7 @@ def _one_each(given: Mapping[str, Any], name: str, count: int, noun: str, defaul
 _READERS: dict[str, tuple[Sequence[TensorSpec], Callable[[Mapping[str, Any], Limits], Any]]] = {
     "prompts": (_PROMPTS, _read_prompts),  # one for each of a task's fields that is no option
     "objects": (_OBJECTS, _read_objects),
+    "object_ids": _id_list("object_ids"),
+    "remove_ids": _id_list("remove_ids"),
+    "seeds": (_SEEDS, _read_seeds),
 }

@@ -34,6 +34,12 @@ def current_device(kind: str) -> torch.device:
     )
 
 
+def settle(device: torch.device) -> None:
+    """Wait for this thread's work, before what pays no heed to its stream reads or frees memory."""
+    if device.type == "cuda":
+        torch.cuda.current_stream(device).synchronize()
+
+
 def upload(tensor: Tensor, device: torch.device) -> Tensor:
     """Move a tensor without making the host wait for the work already queued on the GPU."""
     if tensor.is_cuda or device.type != "cuda" or tensor.nbytes > _LARGEST_PINNED:

@@ -12,7 +12,7 @@ from torch.utils.dlpack import to_dlpack
 from sam3_triton.artifacts.configs import Signature
 from sam3_triton.contract import ModelSpec
 from sam3_triton.errors import ServerError
-from sam3_triton.runners.base import Runner
+from sam3_triton.runners.base import Runner, settle
 from sam3_triton.runners.buffers import call_of
 
 
@@ -68,9 +68,3 @@ def to_triton(tensors: Mapping[str, Tensor], device: torch.device) -> list[Any]:
     return [
         pb_utils.Tensor.from_dlpack(name, to_dlpack(tensor)) for name, tensor in tensors.items()
     ]
-
-
-def settle(device: torch.device) -> None:
-    """Triton reads and frees memory with no regard for the work on our stream."""
-    if device.type == "cuda":
-        torch.cuda.current_stream(device).synchronize()

@@ -12,6 +12,7 @@ from sam3_triton.errors import DeadlineExceeded, ServerUnavailable
 from sam3_triton.pipeline import Pipeline
 from sam3_triton.protocol import compact, plain
 from sam3_triton.runners import Runner, bls, open_runner
+from sam3_triton.runners.base import settle
 from sam3_triton.runners.published import adapt
 from sam3_triton.server.models import instance
 from sam3_triton.server.models.admission import Admission, Workers
@@ -113,7 +114,7 @@ class TritonPythonModel:
         if tensor.name() != "image":
             return shared.cpu().numpy()
         own = shared.to(self._device, copy=True)
-        bls.settle(self._device)
+        settle(self._device)
         return own
 
     def _run(self, arrivals: list[Arrival], queued: bool) -> None:
