@@ -11,6 +11,7 @@ DEFAULT_CHECKPOINT = "facebook/sam3"
 LARGEST_BATCH = 16
 IMAGE_CACHE_MB = 280  # four images at full size, in FP16
 CLICKED_IMAGES = 32
+STREAM_TIMEOUT = 60.0  # seconds
 
 Runtime = Literal["tensorrt", "torch", "onnx"]
 RuntimeChoice = Literal["auto", "tensorrt", "torch", "onnx"]

@@ -48,6 +48,12 @@ class UnknownStream(InvalidInput):
     code = "unknown_stream"
 
 
+class OutOfOrder(InvalidInput):
+    """A stream's frame is not the one that is due. It has changed nothing."""
+
+    code = "out_of_order"
+
+
 class Unsupported(InvalidInput):
     """The server does not know a field of the request, or its model cannot do the task."""
 
@@ -111,6 +117,7 @@ _BY_CODE = {
     for kind in (
         *(InvalidInput, InvalidImage, InvalidPrompt, Unsupported, ServerUnavailable, Overloaded),
         *(UnknownImage, UnknownStream, AuthenticationError, DeadlineExceeded, ServerError),
+        OutOfOrder,
     )
 }
 

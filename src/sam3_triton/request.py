@@ -25,7 +25,7 @@ BY_HAND = -1  # in place of the prompt of a track that clicks or a box have star
 
 
 class Option(NamedTuple):
-    """Marks a field that is a `bool`, a `float`, or an `int` that counts from 1. None may be its default.
+    """Marks a field that is a `bool`, a `float` or an `int` from 1. Its default may be None.
 
     A client leaves out what is at its default, so a default is part of the protocol.
     """

@@ -18,6 +18,7 @@ from sam3_triton.kernels import (
     matmul,
     norm,
     pixels,
+    recall,
     resize,
     rotary,
     run_lengths,
@@ -26,7 +27,8 @@ from sam3_triton.kernels import (
 )
 from sam3_triton.kernels.small_linear import small_linear
 from sam3_triton.masks import rle
-from sam3_triton.network import masks, ops, queries
+from sam3_triton.network import masks, memory, ops, queries
+from sam3_triton.network.layers import Linear
 from sam3_triton.pipeline import mask_rle, preprocess
 
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
@@ -116,6 +118,24 @@ def test_self_attention(tokens, width):
     got = self_attention.self_attention(q, k, v, 2)
     wanted = ops.attention(q.float(), k.float(), v.float(), 2)
     assert_close(got.nan_to_num(), wanted.nan_to_num(), 2e-3)
+
+
+@twin
+@pytest.mark.parametrize("shared", [False, True])
+def test_recall(shared):
+    tokens, width = (150, 32) if INTERPRETED else (72**2, 256)
+    real = torch.tensor([[True, False, True], [False, True, False]], device=DEVICE)
+    past = memory.Past(
+        *(noise(2, 3, tokens, 64), exact(tokens, 64), exact(2, 3, 64), real),
+        *(noise(2, 40, 64), noise(2, 40, 64) * 3, exact(2, 40) > 0),
+    )
+    x, angles = noise(1 if shared else 2, tokens, width), exact(tokens, width // 2)
+    layers = [Linear(noise(width, n) * n**-0.5, noise(width)) for n in (width, 64)]
+    got = recall.recall(x, past, *layers, angles.cos(), angles.sin())
+    wide = memory.Past(*(part.float() if part.is_floating_point() else part for part in past))
+    exact_layers = [layer.float() for layer in layers]
+    wanted = memory.recall(x.float(), wide, *exact_layers, angles.cos(), angles.sin())
+    assert_close(got, wanted, 5e-3)
 
 
 @twin

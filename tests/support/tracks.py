@@ -1,7 +1,9 @@
 """Four drawn clips, what was drawn in them, and the tracks that transformers finds in FP32."""
 
 import json
+from concurrent.futures import ThreadPoolExecutor
 from functools import cache
+from itertools import pairwise, product
 
 import numpy as np
 from pycocotools import mask as coco
@@ -39,7 +41,7 @@ def follow(segmenter, name, clicked=False, **options):
 def masks_by_id(answers):
     """Without the tracks that proved false, as transformers gives them for a file."""
     false = set()
-    for before, after in zip(answers, answers[1:], strict=False):
+    for before, after in pairwise(answers):
         false |= set(before.trial_ids.tolist()) - set(after.live_ids.tolist())
     pairs = (zip(found.ids.tolist(), found.rles, strict=True) for found in answers)
     return [{number: mask for number, mask in frame if number not in false} for frame in pairs]
@@ -87,8 +89,42 @@ def check_clip(segmenter, name):
         idf1(name, x)
         for x in (masks_by_id(follow(segmenter, name)), listed(REFERENCE[name]["by_text"]))
     )
-    print(
-        f"{name}: mean IoU by click {by_click:.4f}; IDF1 by text {ours:.3f}, and transformers' {theirs:.3f}"
-    )
+    print(f"{name}: mean IoU by click {by_click:.4f}; IDF1 {ours:.3f}, against {theirs:.3f}")
     assert by_click >= 0.97
     assert ours >= theirs - 0.01
+
+
+def few_steps():
+    """Of `drift`, with a click on its circle."""
+    first, *others = frames_of("drift")[:8:2]
+    return [Step(first, add=Point(*REFERENCE["drift"]["points"][0])), *map(Step, others)]
+
+
+def summary(found):
+    return dict(zip(found.ids.tolist(), found.rles, strict=True))
+
+
+def check_eight_streams(segmenter, frames):
+    def run(name, clicked):
+        with segmenter.track(
+            () if clicked else REFERENCE[name]["phrases"], max_objects=8
+        ) as stream:
+            return list(map(summary, stream.steps(steps_of(name, clicked)[:frames])))
+
+    jobs = list(product(TRUTH, (False, True)))
+    with ThreadPoolExecutor(len(jobs)) as pool:
+        together = list(pool.map(run, *zip(*jobs, strict=True)))
+    assert len(together) == 8 and all(answers[-1] for answers in together)
+    assert together == [run(*job) for job in jobs]
+
+
+def assert_same_objects(before, after, name, frames):
+    """Each id is on the same drawn object in both answers."""
+
+    def owners(found, frame):
+        truth = listed(TRUTH[name])[frame]
+        table = ious(found.rles, truth.values())
+        assert len(found) and table.max(1).min() > 0.8
+        return dict(zip(found.ids.tolist(), table.argmax(1).tolist(), strict=True))
+
+    assert owners(before, frames[0]) == owners(after, frames[1])

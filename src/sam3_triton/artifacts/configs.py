@@ -1,4 +1,4 @@
-"""Triton's `config.pbtxt`: for `pipeline`, for a stage, or for any ONNX file."""
+"""Triton's `config.pbtxt`: for `pipeline` and `tracker`, for a stage, or for any ONNX file."""
 
 import json
 from collections.abc import Mapping
@@ -15,6 +15,7 @@ from sam3_triton.contract import (
     MAX_IMAGES,
     MAX_PROMPTS,
     PIPELINE,
+    TRACKER,
     Range,
     StageSpec,
     TensorSpec,
@@ -26,6 +27,9 @@ from sam3_triton.errors import InvalidInput
 from sam3_triton.protocol import compact, plain
 
 GPU_GROUP = "gpu"  # followed by the GPU's index
+# More would wait in silence. The model refuses streams long before, by its memory budget.
+_SEQUENCES = 16_384
+_SLOWEST_FRAME = 900.0  # seconds. Triton counts a sequence idle while it waits for its answer
 _PLATFORMS = {"tensorrt": "tensorrt_plan", "onnxruntime": "onnxruntime_onnx", "python": ""}
 _TYPES = {
     "bool": "BOOL",
@@ -53,13 +57,26 @@ class Signature:
 
 def pipeline_config(deployment: Deployment, split: bool, hidden_gpus: int = 0) -> Any:
     """`hidden_gpus` counts GPUs that the instances use and tritonserver itself does not see."""
-    sides = (*plain.inputs(), compact.INPUT), (*plain.outputs(), compact.OUTPUT)
-    inputs, outputs = (tuple(replace(x, dims=(1, *x.dims)) for x in side) for side in sides)
-    config = _config(StageSpec(PIPELINE, inputs, outputs, True), "python", deployment.max_batch)
-    for entry in config.input:
-        entry.allow_ragged_batch = -1 in entry.dims
+    config = _request_config(PIPELINE, deployment.max_batch)
     config.parameters["model_info"].string_value = json.dumps(asdict(deployment.info(split)))
     return _placed(config, deployment.device, hidden_gpus)
+
+
+def tracker_config(deployment: Deployment, stream_timeout: float, hidden_gpus: int = 0) -> Any:
+    config = _request_config(TRACKER, 1)
+    batching = config.sequence_batching  # in place of the dynamic batcher
+    batching.max_sequence_idle_microseconds = int(min(stream_timeout + _SLOWEST_FRAME, 1e8) * 1e6)
+    batching.oldest.max_candidate_sequences = _SEQUENCES
+    return _placed(config, deployment.device, hidden_gpus)
+
+
+def _request_config(model: str, max_batch: int) -> Any:
+    sides = (*plain.inputs(model), compact.INPUT), (*plain.outputs(model), compact.OUTPUT)
+    inputs, outputs = (tuple(replace(x, dims=(1, *x.dims)) for x in side) for side in sides)
+    config = _config(StageSpec(model, inputs, outputs, True), "python", max_batch)
+    for entry in config.input:
+        entry.allow_ragged_batch = -1 in entry.dims
+    return config
 
 
 def python_stage_config(deployment: Deployment, name: str) -> Any:

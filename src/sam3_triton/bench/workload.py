@@ -69,6 +69,10 @@ def spot(number: int, width: int, height: int) -> tuple[int, int]:
     return width * (3 + number % 5) // 10, height * (3 + number % 7) // 12
 
 
+def row_of_spots(count: int, width: int, height: int) -> list[tuple[int, int]]:
+    return [(width * (n + 1) // (count + 1), height * 2 // 5) for n in range(count)]
+
+
 def _grainy_scene() -> bytes:
     """The grain gives it the size, and so the decoding time, of a photograph."""
     scene = np.asarray(images.load(demo.SAMPLE).resize((1920, 1080)), np.float32)

@@ -3,7 +3,6 @@
 import asyncio
 import json
 import os
-import random
 import sys
 import time
 import weakref
@@ -16,9 +15,11 @@ from typing import TYPE_CHECKING, Any, Self, TypeVar
 import numpy as np
 
 from sam3_triton import images
+from sam3_triton.attempts import Attempts
+from sam3_triton.client.channels import GrpcChannel, HttpChannel
 from sam3_triton.client.image_ids import ImageIds
 from sam3_triton.client.transport import DEFAULT_URL, Address, Transport, authority
-from sam3_triton.contract import PIPELINE
+from sam3_triton.contract import PIPELINE, TRACK
 from sam3_triton.detections import Detections
 from sam3_triton.errors import (
     InvalidImage,
@@ -26,13 +27,16 @@ from sam3_triton.errors import (
     Sam3Error,
     ServerUnavailable,
     UnknownImage,
+    Unsupported,
 )
 from sam3_triton.exemplars import Exemplar
 from sam3_triton.hints import Objects
 from sam3_triton.host import keys
 from sam3_triton.prompts import BOX_LABEL, Box, Prompts
 from sam3_triton.protocol import compact
-from sam3_triton.request import DetectRequest, ModelInfo, Request, SelectRequest
+from sam3_triton.request import DetectRequest, ModelInfo, Request, SelectRequest, TrackRequest
+from sam3_triton.streams import Stream
+from sam3_triton.streams.asynchronous import AsyncStream
 from sam3_triton.workflows import tiles
 
 if TYPE_CHECKING:
@@ -40,27 +44,6 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 _READY_TIMEOUT = 5.0
-
-
-class _Attempts:
-    """One call's deadline, and the pauses between its tries."""
-
-    def __init__(self, timeout: float, retries: int) -> None:
-        if not timeout > 0:
-            raise InvalidInput(f"timeout is {timeout!r}; it must be more than 0 seconds")
-        self._deadline = time.monotonic() + min(timeout, 1e6)  # gRPC overflows on infinity
-        self._pauses = (min(0.25 * 2**attempt, 5.0) for attempt in range(retries))
-
-    @property
-    def time_left(self) -> float:
-        return max(self._deadline - time.monotonic(), 1e-3)
-
-    def pause_after(self, error: ServerUnavailable) -> float:
-        """Seconds to wait before the next try. Raises `error` if there is to be none."""
-        pause = next(self._pauses, float("inf")) * random.uniform(0.75, 1.25)
-        if pause >= self.time_left:
-            raise error
-        return pause
 
 
 class _BaseClient:
@@ -108,8 +91,26 @@ class _BaseClient:
 
             self._transport = GrpcTransport(address, *access)
 
-    def _attempts(self, timeout: float | None) -> _Attempts:
-        return _Attempts(self.timeout if timeout is None else timeout, self.retries)
+    def _attempts(self, timeout: float | None) -> Attempts:
+        return Attempts(self.timeout if timeout is None else timeout, self.retries)
+
+    def _stream(self, prompts: Prompts, timeout: float | None, options: dict[str, Any]) -> Stream:
+        transport, seconds = self._transport, self._attempts(timeout).time_left
+
+        def check() -> None:
+            info = _model_info(transport.run(transport.parameters(PIPELINE), seconds))
+            if TRACK not in info.tasks:
+                raise Unsupported(
+                    f"the server's model, {info.checkpoint}, cannot track. Upgrade the server, "
+                    "and give it a checkpoint with the tracker's weights, such as facebook/sam3"
+                )
+
+        def read(frame: Any) -> Any:
+            return self._request(lambda x: TrackRequest(images.read(x)), frame).image
+
+        kind = HttpChannel if transport.address.is_http else GrpcChannel
+        channel = kind(transport, check, self._shared, seconds)
+        return Stream(channel, prompts, options, read, seconds, self.retries)
 
     def _request(self, make: Callable[[Any], Request], image: Any) -> Request:
         """`make(image)`, also where the image is on a GPU."""
@@ -185,6 +186,20 @@ class Client(_BaseClient):
             request = self._request(partial(SelectRequest.of, objects=objects, **options), image)
             return _timed(self.run(request, timeout), started)
 
+    def track(
+        self, prompts: Prompts = (), *, timeout: float | None = None, **options: Any
+    ) -> Stream:
+        """Follow objects through frames: those that `prompts` find, and those added on the way.
+
+        `options` are conf, masks, max_detections, one_label, untracked, max_objects, gone_seconds
+        and gone_frames. `timeout` holds for each frame.
+
+        >>> with client.track("ring") as stream:
+        ...     stream.step(demo.SAMPLE).labels[0]
+        'ring'
+        """
+        return self._stream(prompts, timeout, options)
+
     def exemplar(
         self, image: images.ImageLike, boxes: Box | Sequence[Box], label: str = BOX_LABEL
     ) -> Exemplar:
@@ -211,7 +226,7 @@ class Client(_BaseClient):
                 return self._ids.note(key, self._send(short, attempts))
         return self._ids.note(key, self._send(request, attempts))
 
-    def _send(self, request: Request, attempts: _Attempts) -> Detections:
+    def _send(self, request: Request, attempts: Attempts) -> Detections:
         tensors, transport = compact.encode_request(request), self._transport
         ask = partial(transport.ask, tensors, os.urandom(8).hex())  # the id in the server's log
 
@@ -227,7 +242,7 @@ class Client(_BaseClient):
         """What is answering.
 
         >>> client.info().tasks
-        ('detect', 'select')
+        ('detect', 'select', 'track')
         """
         call, attempts = self._transport.parameters(PIPELINE), self._attempts(timeout)
         return _model_info(self._retry(partial(self._transport.run, call), attempts))
@@ -249,7 +264,7 @@ class Client(_BaseClient):
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _retry(self, attempt: Callable[[float], T], attempts: _Attempts) -> T:
+    def _retry(self, attempt: Callable[[float], T], attempts: Attempts) -> T:
         while True:
             try:
                 return attempt(attempts.time_left)
@@ -295,6 +310,11 @@ class AsyncClient(_BaseClient):
         make = partial(SelectRequest.of, objects=objects, **options)
         return _timed(await self._ask(make, image, timeout), started)
 
+    def track(
+        self, prompts: Prompts = (), *, timeout: float | None = None, **options: Any
+    ) -> AsyncStream:
+        return AsyncStream(self._stream(prompts, timeout, options))
+
     async def exemplar(
         self, image: images.ImageLike, boxes: Box | Sequence[Box], label: str = BOX_LABEL
     ) -> Exemplar:
@@ -308,7 +328,7 @@ class AsyncClient(_BaseClient):
                 return self._ids.note(key, await self._send(short, attempts))
         return self._ids.note(key, await self._send(request, attempts))
 
-    async def _send(self, request: Request, attempts: _Attempts) -> Detections:
+    async def _send(self, request: Request, attempts: Attempts) -> Detections:
         tensors, transport = compact.encode_request(request), self._transport
         ask = partial(transport.ask, tensors, os.urandom(8).hex())
 
@@ -348,7 +368,7 @@ class AsyncClient(_BaseClient):
         with images.naming(image):
             return await self.run(await asyncio.to_thread(self._request, make, image), timeout)
 
-    async def _retry(self, attempt: Callable[[float], Awaitable[T]], attempts: _Attempts) -> T:
+    async def _retry(self, attempt: Callable[[float], Awaitable[T]], attempts: Attempts) -> T:
         while True:
             try:
                 return await attempt(attempts.time_left)

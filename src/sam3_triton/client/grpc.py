@@ -1,7 +1,7 @@
 """Triton's gRPC protocol."""
 
 import asyncio
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
@@ -12,13 +12,15 @@ from sam3_triton.client.transport import Call, Transport
 from sam3_triton.errors import AuthenticationError, InvalidInput, Sam3Error, from_wire
 from sam3_triton.host import keys
 from sam3_triton.protocol import kserve
-from sam3_triton.protocol.kserve import Arrays
+from sam3_triton.protocol.kserve import Arrays, Sequenced
 
 T = TypeVar("T")
-_INFER = "ModelInfer"
+_INFER, _STREAM = "ModelInfer", "ModelStreamInfer"
 _GONE = (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED)
+_PASSING = ("cancel", "not ready", "is stopping", "unknown model", "no longer accept")
 _UNTRUSTED = ("certificate_verify_failed", "hostname verification", "peer name")
 _VARINT, _BYTES = 0, 2  # protobuf's wire types; these messages have no others at their top level
+_STREAM_REPLY = service_pb2.ModelStreamInferResponse.INFER_RESPONSE_FIELD_NUMBER << 3 | _BYTES
 _INPUT_CONTENTS = service_pb2.ModelInferRequest.RAW_INPUT_CONTENTS_FIELD_NUMBER << 3 | _BYTES
 _OUTPUT_CONTENTS = service_pb2.ModelInferResponse.RAW_OUTPUT_CONTENTS_FIELD_NUMBER << 3 | _BYTES
 
@@ -31,6 +33,8 @@ class GrpcTransport(Transport):
         request_id: str = "",
         outputs: Sequence[str] = (),
         region: str = "",
+        *,
+        sequence: Sequenced | None = None,
     ) -> Call[Arrays]:
         """`region` is the shared memory that holds `image`, if any does."""
         message = service_pb2.ModelInferRequest(model_name=model, id=request_id)
@@ -43,6 +47,10 @@ class GrpcTransport(Transport):
             entry.parameters["shared_memory_byte_size"].int64_param = entry.shape[1]
         for name in outputs:
             message.outputs.add(name=name)
+        if sequence:
+            message.parameters["sequence_id"].int64_param = sequence.sequence_id
+            message.parameters["sequence_start"].bool_param = sequence.sequence_start
+            message.parameters["sequence_end"].bool_param = sequence.sequence_end
         data = write_request(message, map(kserve.to_buffer, sent.values()))
         return Call(_INFER, data, _read_outputs)
 
@@ -67,11 +75,40 @@ class GrpcTransport(Transport):
     async def close_async(self) -> None:
         if stub := self._connections.pop(asyncio.get_running_loop(), None):
             await stub.close()
+        self.close()  # streams use that one
+
+    def stream(
+        self, messages: Iterator[bytes]
+    ) -> tuple[Iterator[Arrays | Sam3Error], Callable[[], object]]:
+        """The answers to `infer`'s messages, then why the stream has ended; and its cancelling."""
+        call = self._connection().ModelStreamInfer(messages, metadata=self._metadata())
+
+        def replies() -> Iterator[Arrays | Sam3Error]:
+            try:
+                yield from map(self._read_streamed, call)
+                yield self.address.unavailable("it has ended the stream")
+            except grpc.RpcError as error:
+                yield self._translate(error.code(), error.details() or "")
+
+        return replies(), call.cancel
+
+    def _read_streamed(self, data: bytes) -> Arrays | Sam3Error:
+        """A stream's failures have no status, only words."""
+        if data and data[0] == _STREAM_REPLY:
+            size, at = _read_varint(view := memoryview(data), 1)
+            return _read_outputs(view[at : at + size])
+        words = service_pb2.ModelStreamInferResponse.FromString(data).error_message
+        if any(sign in words.lower() for sign in _PASSING):
+            return from_wire(words) or self.address.unavailable(words)
+        return self._translate(grpc.StatusCode.UNKNOWN, words)
 
     def _invoke(self, stub: Any, call: Call[Any], timeout: float) -> Any:
-        headers = call.headers or ({keys.API_KEY: self._api_key} if self._api_key else {})
-        metadata = tuple((keys.GRPC_PREFIX + name, value) for name, value in headers.items())
+        metadata = self._metadata(call.headers)
         return getattr(stub, call.method)(call.message, timeout=timeout, metadata=metadata)
+
+    def _metadata(self, headers: Mapping[str, str] | None = None) -> tuple[tuple[str, str], ...]:
+        headers = headers or ({keys.API_KEY: self._api_key} if self._api_key else {})
+        return tuple((keys.GRPC_PREFIX + name, value) for name, value in headers.items())
 
     def _connect(self, asynchronous: bool) -> Any:
         library, address = grpc.aio if asynchronous else grpc, self.address
@@ -92,6 +129,9 @@ class GrpcTransport(Transport):
         # Bytes in and out: `write_request` and `read_reply` frame these messages.
         stub.ModelInfer = channel.unary_unary(
             f"/inference.GRPCInferenceService/{_INFER}", _registered_method=True
+        )
+        stub.ModelStreamInfer = channel.stream_stream(
+            f"/inference.GRPCInferenceService/{_STREAM}", _registered_method=True
         )
         stub.close = channel.close
         return stub
@@ -125,7 +165,7 @@ class GrpcTransport(Transport):
         return self.address.failed(details)
 
 
-def _read_outputs(message: bytes) -> Arrays:
+def _read_outputs(message: bytes | memoryview) -> Arrays:
     reply, contents = read_reply(message)
     return {
         output.name: kserve.from_bytes(data, output.datatype, output.shape)
@@ -145,7 +185,7 @@ def write_request(head: Any, contents: Iterable[bytes | memoryview]) -> bytes:
     return b"".join(parts)
 
 
-def read_reply(data: bytes) -> tuple[Any, list[memoryview]]:
+def read_reply(data: bytes | memoryview) -> tuple[Any, list[memoryview]]:
     """The reply without its tensors' contents, and views of those."""
     view, at = memoryview(data), 0
     head, contents = [], []
@@ -153,7 +193,7 @@ def read_reply(data: bytes) -> tuple[Any, list[memoryview]]:
         start = at
         tag, at = _read_varint(view, at)
         if tag & 7 not in (_VARINT, _BYTES):
-            whole = service_pb2.ModelInferResponse.FromString(data)
+            whole = service_pb2.ModelInferResponse.FromString(bytes(data))
             return whole, [memoryview(each) for each in whole.raw_output_contents]
         value, at = _read_varint(view, at)
         if tag & 7 == _BYTES:

@@ -13,9 +13,10 @@ import httpx
 from sam3_triton.client.transport import Call, Transport
 from sam3_triton.errors import InvalidInput, ServerError, from_wire
 from sam3_triton.protocol import kserve
-from sam3_triton.protocol.kserve import Arrays
+from sam3_triton.protocol.kserve import Arrays, Sequenced
 
 T = TypeVar("T")
+STREAM_HEADER = "Sam3-Stream"  # by which a balancer keeps a stream on one replica
 
 
 class Reply(NamedTuple):
@@ -32,9 +33,13 @@ class HttpTransport(Transport):
         request_id: str = "",
         outputs: Sequence[str] = (),
         headers: Mapping[str, str] | None = None,
+        *,
+        sequence: Sequenced | None = None,
     ) -> Call[Arrays]:
-        head, contents = kserve.write_http(inputs, request_id, outputs)
+        head, contents = kserve.write_http(inputs, request_id, outputs, sequence)
         named = {**(headers or {}), **({"X-Request-Id": request_id} if request_id else {})}
+        if sequence:  # not the id itself, which proxies would log
+            named[STREAM_HEADER] = str(sequence.sequence_id % 65_521)
         return inference(f"/v2/models/{model}/infer", head, contents, named)
 
     def parameters(self, model: str) -> Call[dict[str, str]]:
@@ -68,6 +73,7 @@ class HttpTransport(Transport):
     async def close_async(self) -> None:
         if http := self._connections.pop(asyncio.get_running_loop(), None):
             await http.aclose()
+        self.close()  # streams use that one
 
     def _connect(self, asynchronous: bool) -> Any:
         trust: ssl.SSLContext | bool = True

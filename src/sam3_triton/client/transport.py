@@ -22,7 +22,7 @@ from sam3_triton.errors import (
     ServerUnavailable,
 )
 from sam3_triton.protocol import compact
-from sam3_triton.protocol.kserve import Arrays
+from sam3_triton.protocol.kserve import Arrays, Sequenced
 
 T = TypeVar("T")
 DEFAULT_URL = "localhost:8001"
@@ -123,7 +123,13 @@ class Transport(ABC):
 
     @abstractmethod
     def infer(
-        self, model: str, inputs: Arrays, request_id: str = "", outputs: Sequence[str] = ()
+        self,
+        model: str,
+        inputs: Arrays,
+        request_id: str = "",
+        outputs: Sequence[str] = (),
+        *,
+        sequence: Sequenced | None = None,
     ) -> Call[Arrays]: ...
 
     @abstractmethod

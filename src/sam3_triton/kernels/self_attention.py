@@ -37,7 +37,7 @@ def self_attention(q: Tensor, k: Tensor, v: Tensor, heads: int) -> Tensor:
 
 
 @triton.jit
-def _mix(
+def mix(
     scores: tl.tensor,
     values: tl.tensor,
     top: tl.tensor,
@@ -75,12 +75,12 @@ def _attend(
     for start in range(0, WHOLE, STEP):
         scores = tl.dot(asking, k.load([item, start, channel]).reshape(STEP, WIDTH).T)
         values = v.load([item, start, channel]).reshape(STEP, WIDTH)
-        top, total, mixed = _mix(scores, values, top, total, mixed, SCALE)
+        top, total, mixed = mix(scores, values, top, total, mixed, SCALE)
     if WHOLE < TOKENS:
         last = tl.dot(asking, k.load([item, WHOLE, channel]).reshape(STEP, WIDTH).T)
         last = tl.where(tl.arange(0, STEP)[None, :] < TOKENS - WHOLE, last, -1e30)
         rest = v.load([item, WHOLE, channel]).reshape(STEP, WIDTH)
-        top, total, mixed = _mix(last, rest, top, total, mixed, SCALE)
+        top, total, mixed = mix(last, rest, top, total, mixed, SCALE)
 
     query = first + tl.arange(0, QUERIES)[:, None]
     out += (item * TOKENS + query) * HEADS * WIDTH + channel + tl.arange(0, WIDTH)[None, :]

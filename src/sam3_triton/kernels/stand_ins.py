@@ -7,10 +7,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from sam3_triton import kernels
-from sam3_triton.kernels import attention, boxes, branches, matmul, norm, pixels, rotary
+from sam3_triton.kernels import attention, boxes, branches, matmul, norm, pixels, recall, rotary
 from sam3_triton.kernels.fp8 import Fp8Linear
 from sam3_triton.kernels.small_linear import small_linear
-from sam3_triton.network import masks, ops, queries
+from sam3_triton.network import masks, memory, ops, queries
 
 _MANY_ROWS = 1024  # below this, cuBLAS has better tiles than ours
 _SMALL_FP32 = 2048  # rows
@@ -97,6 +97,7 @@ _FROM_AMPERE: ops.Replacements = {
     ops.linear: linear,
     ops.attention: attention.attention,
     ops.edge_bias: boxes.edge_bias,
+    memory.recall: recall.recall,
 }
 
 

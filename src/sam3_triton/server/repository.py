@@ -10,7 +10,7 @@ from pathlib import Path
 
 from sam3_triton.artifacts import configs
 from sam3_triton.artifacts.configs import Signature
-from sam3_triton.contract import PIPELINE, STAGES, ModelSpec
+from sam3_triton.contract import PIPELINE, STAGES, TRACK, TRACKER, ModelSpec
 from sam3_triton.deployment import Deployment
 from sam3_triton.errors import InvalidInput
 from sam3_triton.host.cache import build_once, cache_dir
@@ -26,6 +26,23 @@ _MODEL = '''"""Written by sam3-triton, which must be installed where Triton's Py
 from sam3_triton.server.models.{module} import TritonPythonModel
 
 __all__ = ["TritonPythonModel"]
+'''
+_TRACKER = '''"""Written by sam3-triton. Nothing loads until the first stream."""
+
+
+class TritonPythonModel:
+    def initialize(self, arguments):
+        self._arguments, self._tracker = arguments, None
+
+    def execute(self, requests):
+        from sam3_triton.server.models.tracker import Tracker
+
+        self._tracker = self._tracker or Tracker(self._arguments)
+        self._tracker.execute(requests)
+
+    def finalize(self):
+        if self._tracker:
+            self._tracker.finalize()
 '''
 # Triton runs a model's own stub if it has one. Ours gives back the GPUs that tritonserver
 # itself may not see, then becomes the real stub, which ignores PYTHONPATH. That one imports
@@ -70,10 +87,14 @@ def fill(folder: Path, deployment: Deployment) -> None:
     """Make `folder` a repository of these plans that can be moved, for a stock tritonserver."""
     if deployment.runtime != "tensorrt":
         raise InvalidInput("a stock repository holds TensorRT plans; `sam3 serve` runs the others")
-    _write(folder, stock_texts(deployment))
-    for stage in STAGES.keys() - set(deployment.stages):
-        _retire(folder / stage)
-    tokenizer = {folder / PIPELINE / "1" / _TOKENIZER: Path(deployment.tokenizer)}
+    _write(folder, texts := stock_texts(deployment))
+    models = {name.partition("/")[0] for name in texts}
+    for model in {*STAGES, TRACKER} - models:
+        _retire(folder / model)
+    tokenizer = {
+        folder / model / "1" / _TOKENIZER: Path(deployment.tokenizer)
+        for model in models & {PIPELINE, TRACKER}
+    }
     for target, source in (_plans(folder, deployment) | tokenizer).items():
         if not (target.exists() and target.samefile(source)):
             partial = target.with_suffix(".partial")
@@ -99,7 +120,9 @@ def _texts(
     describe = configs.stage_config if is_plan else configs.python_stage_config
     models = deployment.stages if options.uses_bls(deployment) else ()
     stages = {stage: describe(deployment, stage) for stage in models}
-    pipeline = configs.pipeline_config(deployment, bool(stages), hidden_gpus)
+    fronts = {PIPELINE: configs.pipeline_config(deployment, bool(stages), hidden_gpus)}
+    if TRACK in deployment.tasks:
+        fronts[TRACKER] = configs.tracker_config(deployment, options.stream_timeout, hidden_gpus)
     if portable:
         deployment = replace(deployment, tokenizer=_TOKENIZER, weights="", files={}, plugins=())
     told = settings.Settings(
@@ -109,13 +132,14 @@ def _texts(
         options.image_cache_mb,
         options.workers(deployment),
         options.clicked_images,
+        options.stream_timeout,
     )
     texts = {}
-    for name, config in (stages | {PIPELINE: pipeline}).items():
+    for name, config in (stages | fronts).items():
         texts[f"{name}/config.pbtxt"] = configs.to_text(config)
         if config.backend == "python":
-            module = "pipeline" if name == PIPELINE else "stage"
-            texts[f"{name}/1/model.py"] = _MODEL.format(module=module)
+            code = _MODEL.format(module="pipeline" if name == PIPELINE else "stage")
+            texts[f"{name}/1/model.py"] = _TRACKER if name == TRACKER else code
             texts[f"{name}/1/{settings.FILE}"] = told.to_json()
     return texts
 
@@ -125,11 +149,13 @@ def _plans(folder: Path, deployment: Deployment) -> dict[Path, Path]:
     return {folder / stage / "1" / "model.plan": Path(deployment.files[stage]) for stage in stages}
 
 
-def _retire(stage: Path) -> None:
+def _retire(model: Path) -> None:
     """Triton would not start with a stage that has no plan, and would load another model's."""
-    for path in (stage / "config.pbtxt", stage / "1" / "model.plan"):
-        path.unlink(missing_ok=True)
-    for path in (stage / "1", stage):
+    (model / "config.pbtxt").unlink(missing_ok=True)
+    for name in ("model.plan", "model.py", settings.FILE, _TOKENIZER):
+        (model / "1" / name).unlink(missing_ok=True)
+    shutil.rmtree(model / "1" / "__pycache__", ignore_errors=True)
+    for path in (model / "1", model):
         with suppress(OSError):  # whatever else is in it stays
             path.rmdir()
 

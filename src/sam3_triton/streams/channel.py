@@ -14,7 +14,8 @@ class Channel(ABC):
     depth = IN_FLIGHT  # how many frames may be sent before an answer is received
 
     @abstractmethod
-    def send(self, name: int, request: TrackRequest) -> None: ...
+    def send(self, name: int, request: TrackRequest) -> None:
+        """A failure is kept for `receive`."""
 
     @abstractmethod
     def receive(self, timeout: float) -> Detections: ...

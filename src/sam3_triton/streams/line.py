@@ -1,4 +1,4 @@
-"""Frames in flight: numbered, sent again after a fault, and replayed to a server that has lost them."""
+"""Frames in flight: numbered, sent again after a fault, and replayed if the stream is lost."""
 
 import logging
 import secrets
@@ -8,7 +8,14 @@ from dataclasses import replace
 
 from sam3_triton.attempts import Attempts
 from sam3_triton.detections import Detections
-from sam3_triton.errors import InvalidInput, Sam3Error, ServerUnavailable, UnknownStream
+from sam3_triton.errors import (
+    InvalidInput,
+    OutOfOrder,
+    Overloaded,
+    Sam3Error,
+    ServerUnavailable,
+    UnknownStream,
+)
 from sam3_triton.request import TrackRequest
 from sam3_triton.streams.channel import Channel
 from sam3_triton.streams.ledger import Ledger
@@ -41,8 +48,6 @@ class Line:
         self._waiting.append(request)
         try:
             self._send()
-        except ServerUnavailable:  # `take` will try again
-            self._hang_up()
         except BaseException as error:
             self._give_up(error)
             raise
@@ -82,7 +87,9 @@ class Line:
             except ServerUnavailable as error:  # the server may still have the stream
                 self._hang_up()
                 time.sleep(attempts.pause_after(error))
-            except UnknownStream as error:
+                if isinstance(error, Overloaded):  # a balancer may send a new name elsewhere
+                    self._start_afresh()
+            except (UnknownStream, OutOfOrder) as error:
                 if (lost := lost + 1) > 1:
                     time.sleep(attempts.pause_after(ServerUnavailable(str(error))))
                 log.warning("The server has lost the stream: going on from its last masks.")
@@ -105,7 +112,7 @@ class Line:
         return found
 
     def _give_up(self, cause: BaseException) -> None:
-        """A frame that is refused changes nothing. After any other fault, it may have been tracked."""
+        """A refused frame changes nothing. After any other fault, it may have been tracked."""
         self._waiting.clear()
         self._in_doubt = True
         if isinstance(cause, InvalidInput) and not self._replays:

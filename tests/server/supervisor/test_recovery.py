@@ -1,5 +1,7 @@
 """Faults under load: no call hangs, and service returns by itself."""
 
+import subprocess
+import sys
 import threading
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
@@ -7,7 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
-from support import scenes
+from support import scenes, tracks
 from support.scenes import SCENE
 from support.servers import (
     assert_gone,
@@ -26,8 +28,42 @@ from sam3_triton.server.supervisor import health
 
 @pytest.fixture(scope="module")
 def fragile():
-    with holdable("--checkpoint=demo", "--device=cpu") as server:
+    with holdable("--checkpoint=demo", "--device=cpu", "--stream-timeout=10") as server:
         yield server
+
+
+@contextmanager
+def streaming(server):
+    """A stream is cut in the middle by the block, and must go on with the same ids."""
+    steps = tracks.steps_of("drift", clicked=True)
+    with Client(server.grpc, shared_memory=True) as client, client.track("ring") as stream:
+        answers = stream.steps(steps[:12:2])
+        before = [next(answers) for _ in range(3)][-1]
+        yield
+        after = list(answers)[-1]
+    tracks.assert_same_objects(before, after, "drift", (4, 10))
+
+
+def test_a_killed_clients_stream_is_freed(fragile):
+    script = f"""from sam3_triton import Client, demo
+from itertools import repeat
+for _ in Client({fragile.grpc!r}).track("ring").steps(repeat(demo.SAMPLE)): pass"""
+    with subprocess.Popen([sys.executable, "-c", script]) as client:
+        try:
+            wait_for(lambda: metric(fragile, "sam3_tracking", kind="objects"), 120)
+        finally:
+            client.kill()
+    wait_for(lambda: not metric(fragile, "sam3_tracking"))
+    assert "Freed 1 streams" in fragile.log() and not metric(fragile, "sam3_restarts")
+
+
+@pytest.mark.parametrize("victim", [lambda x: stub_process(x, "tracker"), triton_process])
+def test_a_stream_outlives_its_server(fragile, victim, caplog):
+    restarts = metric(fragile, "sam3_restarts")
+    with streaming(fragile):
+        victim(fragile).kill()
+    assert "going on from its last masks" in caplog.text
+    assert metric(fragile, "sam3_restarts") == restarts + 1
 
 
 @contextmanager

@@ -25,10 +25,13 @@ def serve(
     max_pixels: Annotated[int, Option(help="Of an image.")] = Limits.max_pixels,
     max_prompts: Annotated[int, Option(help="In a request.")] = Limits.max_prompts,
     max_boxes: Annotated[int, Option(help="In a prompt.")] = Limits.max_boxes,
+    max_track_mb: Annotated[
+        int, Option(help="For all streams on a GPU. An object takes 7 MB.")
+    ] = Limits.max_track_mb,
 ) -> None:
     """Serve the model over gRPC and HTTP. If SAM3_API_KEY is set, callers must send it."""
     model = tuning.of(checkpoint, plugin, max_batch=max_batch, gate=gate)
-    limits = Limits(max_bytes, max_pixels, max_prompts, max_boxes)
+    limits = Limits(max_bytes, max_pixels, max_prompts, max_boxes, max_track_mb)
     options = replace(options, host=options.host.strip("[]"), limits=limits, api_key=keys.api_key())
     require_extra("server", "Serving", "torch", "fastapi", "uvicorn", "psutil", "prometheus_client")
     from sam3_triton.server.serve import serve as run

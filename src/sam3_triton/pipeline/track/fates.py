@@ -1,4 +1,4 @@
-"""Which tracks begin, go on and end: the rules of transformers' Sam3VideoModel, on plain numbers."""
+"""Which tracks begin, go on and end: transformers' Sam3VideoModel's rules, on plain numbers."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -58,7 +58,7 @@ class Fates:
 
 
 class Judge:
-    """Of one frame. `shared` counts the pixels of each pair of masks: the tracks', then the candidates'."""
+    """Of one frame. `shared` has the overlaps of the tracks' masks, then the candidates'."""
 
     def __init__(
         self,

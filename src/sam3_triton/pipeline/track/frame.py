@@ -171,7 +171,7 @@ class Frame:
     def _masks(
         self, found: Found, fates: Fates, rows: list[int]
     ) -> tuple[Tensor, Tensor, list[Tensor]]:
-        """The logits to show and to remember, and the pointers: of these rows, then of the newborn."""
+        """Logits to show and to remember, and pointers: of these rows, then of the newborn."""
         shown, seeds = (
             self._seen.logits,
             torch.where(found.logits >= _SEED_LEVEL, masks.SURE, -masks.SURE),
@@ -209,7 +209,8 @@ class Frame:
         if fates.dropped:
             most = min(self._options.max_objects, self._rules.max_num_objects)
             warnings.append(
-                f"the limit of {most} objects was reached, so the weakest are not tracked; raise max_objects"
+                f"the limit of {most} objects was reached, so the weakest are not tracked; "
+                "raise max_objects"
             )
         return warnings
 

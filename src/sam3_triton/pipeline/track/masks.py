@@ -26,7 +26,7 @@ def cleaned(logits: Tensor, largest: int) -> Tensor:
 
 
 def _piece_sizes(marked: Tensor, largest: int) -> Tensor:
-    """For each marked pixel, the size of its 8-connected piece. All others, and larger ones, have more than `largest`.
+    """Each marked pixel's 8-connected piece's size, if at most `largest`; else a higher number.
 
     Each pixel takes the highest number around it, for as many steps as a small piece needs.
     Pixels that then share a number are a whole piece, unless one has a neighbour with another.

@@ -9,7 +9,7 @@ from typing import Self
 from sam3_triton.contract import MEMORY_ENCODER, MEMORY_WIDTH
 from sam3_triton.deployment import Deployment
 from sam3_triton.detections import Detections
-from sam3_triton.errors import InvalidInput, Overloaded, UnknownStream
+from sam3_triton.errors import InvalidInput, OutOfOrder, Overloaded, UnknownStream
 from sam3_triton.limits import Limits
 from sam3_triton.pipeline.track.fates import Track
 from sam3_triton.pipeline.track.finder import Sought
@@ -42,7 +42,7 @@ class _Stream:
 
 
 class Place:
-    """A frame's place in its stream's line. Frames are decoded and seen side by side, and tracked in turn."""
+    """A frame's place in its stream's line. Frames are seen side by side, and tracked in turn."""
 
     def __init__(self, stream: _Stream) -> None:
         self._stream, self._ahead, stream.last = stream, stream.last, self
@@ -72,7 +72,7 @@ class Place:
             return replace(stream.answers[number], timings={})
         if number is not None and number != due:
             fault = "has been tracked already" if number < due else "has come too soon"
-            raise InvalidInput(f"frame {number} {fault}: this stream's next is frame {due}")
+            raise OutOfOrder(f"frame {number} {fault}: this stream's next is frame {due}")
         stream.scene, found = track(stream.scene)
         stream.answers[due] = found
         stream.answers.pop(due - _ANSWERS_KEPT, None)
@@ -95,7 +95,7 @@ class Streams:
             rules.most_pointers + 1
         ) * spec.width * 4
         self._budget = limits.max_track_mb * 1_000_000
-        self._open: dict[int, _Stream] = {}
+        self._open: dict[int | str, _Stream] = {}
         self._lock = threading.Lock()
 
     def __len__(self) -> int:
@@ -106,7 +106,7 @@ class Streams:
         with self._lock:
             return sum(len(stream.scene.tracks) for stream in self._open.values())
 
-    def admit(self, name: int, request: TrackRequest, starts: bool) -> Place:
+    def admit(self, name: int | str, request: TrackRequest, starts: bool) -> Place:
         """Call it in the frames' order. Each place must then be entered and left."""
         with self._lock:
             if starts:
@@ -125,7 +125,7 @@ class Streams:
                     raise InvalidInput(f"{option} is set by a stream's first frame, and was {held}")
             return Place(stream)
 
-    def close(self, name: int) -> None:
+    def close(self, name: int | str) -> None:
         with self._lock:
             self._open.pop(name, None)
 
@@ -151,6 +151,6 @@ class Streams:
             raise kind(
                 f"there is no room for a stream of {request.max_objects} objects: it needs "
                 f"{room / 1e6:,.0f} MB, and {len(self._open)} streams leave {free / 1e6:,.0f} of "
-                f"{self._budget / 1e6:,.0f}. Lower max_objects, or raise the server's --max-track-mb"
+                f"{self._budget / 1e6:,.0f}. Lower max_objects, or raise --max-track-mb"
             )
         return _Stream(TrackRequest(b"", **{x: getattr(request, x) for x in STREAM_OPTIONS}), room)

@@ -53,6 +53,9 @@ class OutputTensor(BaseModel):
 class InferParameters(BaseModel):
     binary_data_output: bool | None = None
     timeout: Annotated[int, Field(ge=0, lt=2**53)] | None = None  # microseconds
+    sequence_id: Annotated[int, Field(ge=0, lt=2**63)] | Name | None = None
+    sequence_start: bool | None = None
+    sequence_end: bool | None = None
 
 
 class InferRequest(BaseModel):

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from fastapi import APIRouter, HTTPException, Request, Response
 
 from sam3_triton.client.http import Reply
-from sam3_triton.contract import PIPELINE, STAGES
+from sam3_triton.contract import PIPELINE, STAGES, TRACKER
 from sam3_triton.errors import ServerUnavailable
 from sam3_triton.protocol.kserve import JSON_LENGTH
 from sam3_triton.server.http import infer_body
@@ -16,6 +16,7 @@ from sam3_triton.server.http.intake import NOT_READY, Intake, while_wanted
 from sam3_triton.server.http.statuses import documented
 from sam3_triton.server.http.upstream import Upstream
 
+_MODELS = (PIPELINE, TRACKER, *STAGES)
 _INLINE_BYTES = 100_000  # JSON that takes less time to read than a thread takes to wake
 _INFER_BODY = {
     "required": True,
@@ -80,7 +81,7 @@ def routes(backend: Backend, upstream: Upstream, intake: Intake) -> APIRouter:
             return _relay(await while_wanted(request, call, seconds))
 
     model = {"name": "model", "in": "path", "required": True}
-    described = {"parameters": [model | {"schema": {"enum": [PIPELINE, *STAGES]}}]}
+    described = {"parameters": [model | {"schema": {"enum": list(_MODELS)}}]}
     for base, listed in ("/v2/models/{model}", True), ("/v2/models/{model}/versions/{n}", False):
         for tail, read in ("", model_metadata), ("/config", model_config), ("/ready", model_ready):
             router.get(
@@ -98,7 +99,7 @@ def routes(backend: Backend, upstream: Upstream, intake: Intake) -> APIRouter:
 def _model_path(request: Request) -> str:
     """Built from known names, so that no caller's text can steer the call to another route."""
     model, version = request.path_params["model"], request.path_params.get("n")
-    if model not in (PIPELINE, *STAGES):
+    if model not in _MODELS:
         raise HTTPException(404, f"there is no model {model[:40]!r}; use {PIPELINE!r}")
     if version is None:
         return f"/v2/models/{model}"

@@ -6,7 +6,7 @@ Triton's own custom metrics would cost a round trip between processes for each v
 import threading
 from collections.abc import Mapping
 
-from prometheus_client import CollectorRegistry, Counter, Histogram
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 from torch import Tensor
 
 OUTCOMES = ("ok", "invalid", "unknown_image", "overloaded", "expired", "stopping", "failed")
@@ -26,6 +26,9 @@ class Metrics:
         self._passed = Counter(
             "sam3_bls_bytes", "Tensors passed between models", ["memory"], registry=own
         )
+        self._open = Gauge(
+            "sam3_tracking", "What is open", ["kind"], registry=own, multiprocess_mode="livesum"
+        )
         for outcome in OUTCOMES:
             self._requests.labels(outcome)  # a rate needs the zero before the first event
         self._seen: dict[str, int] = {}
@@ -43,6 +46,10 @@ class Metrics:
                 self._seen[name] = self._seen.get(name, 0) + new
                 cache, _, result = name.partition("_")
                 self._lookups.labels(cache, "hit" if result == "hits" else "miss").inc(new * record)
+
+    def streams(self, streams: int, objects: int) -> None:
+        self._open.labels("streams").set(streams)
+        self._open.labels("objects").set(objects)
 
     def received(self, tensor: Tensor) -> None:
         self._passed.labels("gpu" if tensor.is_cuda else "cpu").inc(tensor.nbytes)

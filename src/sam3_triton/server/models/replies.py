@@ -82,11 +82,13 @@ class Replies:
         if self._pulse:
             self._pulse.received(count)
 
-    def send(self, arrival: Arrival, result: Detections | Exception) -> None:
-        """Never raises: the rest of the batch is waiting."""
+    def send(self, arrival: Arrival, result: Detections | Exception | None) -> None:
+        """Never raises: the rest of the batch is waiting. None answers the end of a stream."""
         outcome, timings = "failed", {}
         try:
-            if isinstance(result, Detections):
+            if result is None:
+                kind, response, detail = "ok", pb_utils.InferenceResponse([]), "the stream's end"
+            elif isinstance(result, Detections):
                 tensors = arrival.form.encode_answer(result).items()
                 response = pb_utils.InferenceResponse([pb_utils.Tensor(*pair) for pair in tensors])
                 kind, detail, timings = "ok", f"{len(result)} objects", result.timings

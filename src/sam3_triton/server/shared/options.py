@@ -6,7 +6,7 @@ from typing import Annotated
 
 from typer import Option
 
-from sam3_triton.deployment import CLICKED_IMAGES, IMAGE_CACHE_MB, Deployment
+from sam3_triton.deployment import CLICKED_IMAGES, IMAGE_CACHE_MB, STREAM_TIMEOUT, Deployment
 from sam3_triton.errors import InvalidInput
 from sam3_triton.limits import Limits
 
@@ -32,6 +32,9 @@ class ServeOptions:
     clicked_images: Annotated[
         int, Option(help="Images that stay ready for a further click, at 11 MB each.")
     ] = CLICKED_IMAGES
+    stream_timeout: Annotated[
+        float, Option(help="Seconds without a frame, after which a stream's memory is freed.")
+    ] = STREAM_TIMEOUT
     in_flight: Annotated[
         int | None, Option(help="Batches that each GPU works on at once. Default: from 2 to 8.")
     ] = None
@@ -65,6 +68,7 @@ class ServeOptions:
         lowest = {
             "image_cache_mb": 0,
             "clicked_images": 0,
+            "stream_timeout": 1,
             "in_flight": 1,
             "max_queue": 0,
             "hang_timeout": 1,

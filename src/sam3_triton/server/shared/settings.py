@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 
 from sam3_triton.artifacts.configs import Signature
-from sam3_triton.deployment import CLICKED_IMAGES, IMAGE_CACHE_MB, Deployment
+from sam3_triton.deployment import CLICKED_IMAGES, IMAGE_CACHE_MB, STREAM_TIMEOUT, Deployment
 from sam3_triton.errors import SetupError
 from sam3_triton.limits import Limits
 
@@ -26,6 +26,7 @@ class Settings:
     image_cache_mb: int = IMAGE_CACHE_MB
     in_flight: int = 2
     clicked_images: int = CLICKED_IMAGES
+    stream_timeout: float = STREAM_TIMEOUT
 
     def to_json(self) -> str:
         return json.dumps({"format": FORMAT, **asdict(self)}, indent=2) + "\n"

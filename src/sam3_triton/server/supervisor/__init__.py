@@ -8,7 +8,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, generate_latest
-from prometheus_client.multiprocess import MultiProcessCollector
+from prometheus_client.multiprocess import MultiProcessCollector, mark_process_dead
 
 from sam3_triton.errors import OutOfMemory
 from sam3_triton.host.failures import failure
@@ -125,6 +125,8 @@ class Supervisor:
         if self._triton:
             self._triton.stop()
             self._triton = None
+            for pid in pulse.read_pulses(self._pulses):
+                mark_process_dead(pid, str(self._metrics))
 
     def _start(self, command: Command) -> TritonProcess:
         shutil.rmtree(self._pulses, ignore_errors=True)

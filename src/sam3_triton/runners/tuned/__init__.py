@@ -1,0 +1,113 @@
+"""The stage modules on a GPU: our kernels, in CUDA graphs.
+
+Every batch size is captured at the start, and boxes and clicks are padded to their limit, so no
+request meets a new shape. The full-resolution parts run one item at a time: they fill the GPU
+anyway, and their memory then does not grow with the batch.
+"""
+
+import logging
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from sam3_triton import kernels
+from sam3_triton.contract import BACKBONE_FEATURES as BACKBONE_FEATURES
+from sam3_triton.contract import (
+    CLICK_DECODER,
+    CLICK_NECK,
+    DECODER,
+    GEOMETRY,
+    MEMORY_ATTENTION,
+    MEMORY_ENCODER,
+    TEXT,
+    TRACK_DECODER,
+    VISION,
+)
+from sam3_triton.contract import MAX_BOXES as MAX_BOXES
+from sam3_triton.contract import MAX_CLICKS as MAX_CLICKS
+from sam3_triton.contract import MAX_OBJECTS as MAX_OBJECTS
+from sam3_triton.contract import MAX_PROMPTS as MAX_PROMPTS
+from sam3_triton.contract import PADDING_LABEL as PADDING_LABEL
+from sam3_triton.contract import STAGES as STAGES
+from sam3_triton.deployment import Deployment
+from sam3_triton.errors import InvalidInput as InvalidInput
+from sam3_triton.errors import SetupError
+from sam3_triton.network import ops
+from sam3_triton.network.decoder import Found as Found
+from sam3_triton.network.weights import DTYPES as DTYPES
+from sam3_triton.runners.base import Runner, current_device
+from sam3_triton.runners.base import upload as upload
+from sam3_triton.runners.cuda_graphs import GraphPool
+from sam3_triton.runners.pytorch import load_modules
+from sam3_triton.runners.tuned import clicks, detector, tracker
+from sam3_triton.runners.tuned.stage import Stage, Tensors
+
+log = logging.getLogger(__name__)
+
+_KINDS: dict[str, type[Stage]] = {
+    VISION: detector.Vision,
+    TEXT: detector.Text,
+    GEOMETRY: detector.Geometry,
+    DECODER: detector.Decoder,
+    CLICK_NECK: clicks.ClickNeck,
+    CLICK_DECODER: clicks.ClickDecoder,
+    MEMORY_ATTENTION: tracker.MemoryAttention,
+    TRACK_DECODER: tracker.TrackDecoder,
+    MEMORY_ENCODER: tracker.MemoryEncoder,
+}
+
+
+class TunedRunner(Runner):
+    only_queues = True
+
+    def __init__(self, deployment: Deployment, stages: Sequence[str]) -> None:
+        self.device = current_device(deployment.device)
+        modules: dict[str, Any] = load_modules(deployment, stages, self.device)
+        generation = kernels.generation(self.device) if kernels.available() else 0
+        if deployment.fp8:
+            if not generation:
+                raise SetupError("fp8 needs compiled kernels")
+            from sam3_triton.kernels import fp8
+
+            if VISION in modules:
+                fp8.quantise(modules[VISION].backbone)
+        try:
+            self._stages = _capture(modules, deployment, self.device, generation)
+        except Exception as error:  # one kernel may not compile for a GPU that we have not tried
+            if not generation or deployment.fp8 or isinstance(error, torch.OutOfMemoryError):
+                raise
+            log.warning(kernels.PLAIN, f"a kernel failed ({kernels.describe(error)})")
+            self._stages = _capture(modules, deployment, self.device, 0)
+        torch.cuda.synchronize()
+        torch.cuda.empty_cache()
+
+    @torch.no_grad()
+    def run(
+        self, stage: str, inputs: Tensors, outputs: Sequence[str] | None = None
+    ) -> dict[str, Tensor]:
+        graphed = self._stages[stage]
+        with graphed.pool.turn():
+            return graphed.run(inputs, outputs)
+
+
+def _capture(
+    modules: Mapping[str, Any], deployment: Deployment, device: torch.device, generation: int
+) -> dict[str, Stage]:
+    """With the kernels for that generation of GPU, or with none for 0."""
+    stand_ins: ops.Replacements = {}
+    if generation:
+        from sam3_triton.kernels.stand_ins import for_generation
+
+        stand_ins = for_generation(generation)
+    stages: dict[str, Stage] = {}
+    for stage, module in modules.items():
+        kind = _KINDS.get(stage, Stage)
+        host = stages.get(kind.guest_of)
+        pool = host.pool if host else GraphPool(device, urgent=stage != VISION)
+        # cuDNN would otherwise round the inputs of FP32 convolutions to TF32.
+        exact = torch.backends.cudnn.flags(enabled=True, allow_tf32=False)
+        with torch.no_grad(), exact, ops.replaced(stand_ins if kind.has_kernels else {}):
+            stages[stage] = kind(stage, module, deployment, device, generation, pool)
+    return stages
