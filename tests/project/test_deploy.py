@@ -9,6 +9,7 @@ import pytest
 import typer.main
 import yaml
 from PIL import Image
+from support import tracks
 from support.scenes import ROOT, SCENE
 from support.servers import metric, serve, triton_process, wait_for
 
@@ -50,7 +51,23 @@ def nginx(folder, replicas):
             process.terminate()
 
 
-def test_labelling_through_nginx_loses_nothing_when_a_replica_is_killed(server, tmp_path, connect):
+@pytest.fixture(scope="module")
+def doomed():
+    with serve("--checkpoint=demo", "--device=cpu") as replica:
+        yield replica
+
+
+def test_a_stream_through_nginx_stays_on_one_replica(server, doomed, tmp_path, caplog):
+    steps = tracks.steps_of("drift", clicked=True)[:4]
+    with nginx(tmp_path, [(each.grpc, each.http) for each in (server, doomed)]) as urls:
+        for url in urls:
+            with Client(url) as client, client.track() as stream:
+                first, *_, last = stream.steps(steps)
+            tracks.assert_same_objects(first, last, "drift", (0, 3))
+    assert "lost the stream" not in caplog.text
+
+
+def test_nothing_is_lost_through_nginx_when_a_replica_is_killed(server, doomed, tmp_path, connect):
     count, photos = 80, tmp_path / "photos"
     photos.mkdir()
     for number in range(count):  # each of its own width, to tell the answers apart
@@ -60,20 +77,28 @@ def test_labelling_through_nginx_loses_nothing_when_a_replica_is_killed(server, 
         return metric(replica, "sam3_requests", outcome="ok")
 
     with (
-        serve("--checkpoint=demo", "--device=cpu") as doomed,
-        nginx(tmp_path, [(each.grpc, each.http) for each in (server, doomed)]) as (grpc, http),
+        nginx(tmp_path, [(each.grpc, each.http) for each in (doomed, server)]) as (grpc, http),
+        Client(grpc) as streamer,
     ):
-        before = answered(server)
+        steps = tracks.steps_of("drift", clicked=True)
+        streams = [streamer.track(max_objects=4) for _ in range(2)]
+        seen = [stream.step(steps[0].frame, add=steps[0].add) for stream in streams]
+        wait_for(lambda: metric(doomed, "sam3_tracking", kind="objects"))
+        before, doomed_before = answered(server), answered(doomed)
         command = ["label", photos, "--prompt=circle", "--output", tmp_path / "out", "--url", grpc]
         with subprocess.Popen([sys.executable, "-m", "sam3_triton", *command, "--review=0"]) as run:
-            wait_for(lambda: answered(doomed) + answered(server) - before >= count * 0.4, 300)
-            shares = answered(doomed), answered(server) - before
+            enough = before + doomed_before + count * 0.4
+            wait_for(lambda: answered(doomed) + answered(server) >= enough, 300)
+            shares = answered(doomed) - doomed_before, answered(server) - before
             triton_process(doomed).kill()
             doomed.process.kill()
         assert run.returncode == 0
         assert min(shares) > 0, "one connection's calls must reach both replicas"
         assert sum(shares) < count, "the kill came too late to show anything"
 
+        for stream, first in zip(streams, seen, strict=True):
+            with stream:
+                tracks.assert_same_objects(first, stream.step(steps[2].frame), "drift", (0, 2))
         for _ in range(3):
             assert len(connect(http).segment(prompt="ring").json()["detections"]) == 3
         with Client(grpc) as client:

@@ -36,7 +36,9 @@ def recall(x: Tensor, past: Past, q: Linear, k: Linear, cos: Tensor, sin: Tensor
         *(tokens, narrow, width, _ROWS),
     )
 
-    queries, step, warps, stages = _HOPPER_TILES if is_hopper(x.device) else _SMALL_TILES
+    queries, step, warps, stages = (
+        _HOPPER_TILES if x.is_cuda and is_hopper(x.device) else _SMALL_TILES
+    )
     parts = torch.empty_like(values, dtype=torch.float32)
     scales = parts.new_empty(len(parts), tokens)
     _attend[(triton.cdiv(tokens, queries), len(keys))](

@@ -45,13 +45,23 @@ def test_an_exemplar_starts_tracks(pipeline, frames):
     assert found.labels == ["nut"] and is_object(found, 1, 5, 3)
 
 
-def test_a_correction_changes_only_its_track_and_is_remembered(pipeline, frames):
+def test_a_box_moves_only_its_own_track_for_good(pipeline, frames):
     left, top, right, bottom = pipeline.segment(frames[1], "ring").boxes[0]
     with pipeline.track() as stream:
         stream.step(frames[0], add=[[CIRCLE], [SQUARE]])
         stream.step(frames[1], correct={1: Box(left, top, right - left, bottom - top)})
         found = stream.step(frames[2])
     assert is_object(found, 1, 2, 3) and is_object(found, 2, 2, 2)
+
+
+def test_a_click_refines_only_its_own_track(pipeline, frames):
+    def follow(**changes):
+        with pipeline.track() as stream:
+            stream.step(frames[0], add=[[CIRCLE], [SQUARE]])
+            return tracks.summary(stream.step(frames[1], **changes))
+
+    plain, corrected = follow(), follow(correct={1: Point(CIRCLE.x + 20, CIRCLE.y, positive=False)})
+    assert corrected.get(1) != plain[1] and mask_iou(corrected[2], plain[2]) > 0.999
 
 
 def test_seeds_carry_tracks_into_another_stream(pipeline, frames):

@@ -23,7 +23,7 @@ from sam3_triton.pipeline.track.finder import Found, Row
 from sam3_triton.pipeline.track.follower import Follower, Seen
 from sam3_triton.pipeline.track.memories import Moment, remember
 from sam3_triton.pipeline.track.streams import Scene
-from sam3_triton.prompts import BOX_LABEL
+from sam3_triton.prompts import BOX_LABEL, Box
 from sam3_triton.request import BY_HAND, TrackRequest
 from sam3_triton.runners.base import Download, upload
 
@@ -53,13 +53,18 @@ class Frame:
         if unknown := [x for x in request.remove_ids if x >= self._next_id]:
             raise InvalidInput(f"there has been no track {unknown[0]} to remove")
         kept = [copy(track) for track in scene.tracks if track.id not in gone]
-        self._resting, self._followed = (kept, []) if request.seeds_only else ([], kept)
         named = list(zip(request.object_ids, hints.within(request.objects, *job.size), strict=True))
         self._corrections = {owner: own for owner, own in named if owner}
         if unknown := [x for x in self._corrections if x not in (track.id for track in kept)]:
             raise InvalidInput(f"there is no track {unknown[0]} to correct, or it has ended")
-        self._clicks = [own for owner, own in named if not owner]
-        if (count := len(kept) + len(self._clicks) + len(request.seeds)) > options.max_objects:
+        added = [own for owner, own in named if not owner]
+        # Clicks refine what a track remembers. A box says where its whole object is, so it forgets.
+        boxed = {x: own for x, own in named if x and any(isinstance(hint, Box) for hint in own)}
+        afresh = [replace(track, past=()) for track in kept if track.id in boxed]
+        going_on = [track for track in kept if track.id not in boxed]
+        self._resting, self._followed = (kept, []) if request.seeds_only else ([], going_on)
+        self._clicks = [*(boxed[track.id] for track in afresh), *added]
+        if (count := len(kept) + len(added) + len(request.seeds)) > options.max_objects:
             raise InvalidInput(
                 f"the stream would have {count} objects; its max_objects is {options.max_objects}"
             )
@@ -72,7 +77,8 @@ class Frame:
         self._seeds = [masks.seed_logits(seed, *job.size, self._side) for seed in request.seeds]
         self._tracks = [
             *self._followed,
-            *(self._new_track(BY_HAND, 0.0, False) for _ in self._clicks),
+            *afresh,
+            *(self._new_track(BY_HAND, 0.0, False) for _ in added),
             *(self._new_track(x.prompt, x.score, x.on_trial, x.id) for x in request.seeds),
         ]
 
