@@ -6,7 +6,16 @@ from functools import partial
 import numpy as np
 import torch
 
-from sam3_triton.contract import CLICK_DECODER, DECODER, STAGES, TEXT, VISION
+from sam3_triton.contract import (
+    CLICK_DECODER,
+    DECODER,
+    MEMORY_ATTENTION,
+    MEMORY_ENCODER,
+    STAGES,
+    TEXT,
+    TRACK_DECODER,
+    VISION,
+)
 from sam3_triton.detections import Detections
 from sam3_triton.errors import (
     DeadlineExceeded,
@@ -37,6 +46,9 @@ _TELLING = {
     TEXT: "text_features",
     DECODER: "pred_logits",
     CLICK_DECODER: "click_masks",
+    MEMORY_ATTENTION: "track_features",
+    TRACK_DECODER: "click_masks",
+    MEMORY_ENCODER: "memory",
 }
 
 
@@ -56,8 +68,10 @@ def stage_checks(
 
     for stage in expected.cases["batch 1"]:
         for case, calls in expected.cases.items():
+            if stage not in calls:
+                continue
             rows = len(next(iter(calls[stage].outputs.values())))
-            label = case if case == "batch 1" else f"batch {rows}"
+            label = f"batch {rows}" + f", {case}" * (case not in ("batch 1", "largest"))
             if case == "batch 1" or rows > 1:
                 yield from guarded(stage, label, partial(check, stage, label, calls[stage]))
 
@@ -148,11 +162,11 @@ def guarded(stage: str, case: str, check: Callable[[], list[Check]]) -> list[Che
         return check()
     except (InvalidInput, ServerUnavailable, DeadlineExceeded, SetupError):
         raise
+    except Mismatch as error:
+        return [Check(stage, case, str(error), passed=False)]
     except Exception as error:
-        text = str(error).strip().partition("\n")[0][:200]
         if isinstance(failure(repr(error)), OutOfMemory):
             raise OutOfMemory(
                 f"{stage} ran out of memory ({case}); free the GPU, or lower --max-batch or --size"
             ) from None
-        fault = text if isinstance(error, Mismatch) else f"raised {type(error).__name__}: {text}"
-        return [Check(stage, case, fault, passed=False)]
+        return [Check.raised(stage, case, error)]

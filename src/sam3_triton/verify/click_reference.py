@@ -1,7 +1,8 @@
 """transformers' Sam3TrackerModel as the reference for the click stages."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -81,13 +82,25 @@ class TrackerRunner(Runner):
             "input_points": points[None, :, real] * model.prompt_encoder.input_image_size,
             "input_labels": labels[None, :, real],
         }
-        guarded = decoder.dynamic_multimask_via_stability
-        decoder.dynamic_multimask_via_stability = False  # or it would hide an unstable first mask
-        parts = [model(**asked, multimask_output=guesses) for guesses in (False, True)]
-        decoder.dynamic_multimask_via_stability = guarded
+        with unguarded(decoder):
+            parts = [model(**asked, multimask_output=guesses) for guesses in (False, True)]
         masks = torch.cat([part.pred_masks[0] for part in parts], 1)
         scores = torch.cat([part.iou_scores[0] for part in parts], 1)
-        stability = decoder._get_stability_scores(masks[:, :1])
-        area = (masks[:, :1] > -decoder.dynamic_multimask_stability_delta).float().mean((2, 3))
-        least = decoder.dynamic_multimask_stability_thresh * guarded
-        return masks, scores, (stability - least) * area
+        return masks, scores, stability_margin(decoder, masks)
+
+
+@contextmanager
+def unguarded(decoder: Any) -> Iterator[None]:
+    """Else it would hide an unstable first mask."""
+    before, decoder.dynamic_multimask_via_stability = decoder.dynamic_multimask_via_stability, False
+    try:
+        yield
+    finally:
+        decoder.dynamic_multimask_via_stability = before
+
+
+def stability_margin(decoder: Any, masks: Tensor) -> Tensor:
+    area = (masks[:, :1] > -decoder.dynamic_multimask_stability_delta).float().mean((2, 3))
+    least = decoder.dynamic_multimask_stability_thresh * decoder.dynamic_multimask_via_stability
+    margin: Tensor = (decoder._get_stability_scores(masks[:, :1]) - least) * area
+    return margin

@@ -10,7 +10,7 @@ import torch
 from sam3_triton.artifacts.manifest import ANSWERS, answers_beside
 from sam3_triton.client import Client
 from sam3_triton.client.transport import Address
-from sam3_triton.contract import DETECT, SELECT, STAGES, tasks_of
+from sam3_triton.contract import SELECT, STAGES, TASKS, TRACK, tasks_of
 from sam3_triton.deployment import Deployment
 from sam3_triton.errors import CheckpointError, InvalidInput, SetupError
 from sam3_triton.export.folders import exported_folder
@@ -18,17 +18,26 @@ from sam3_triton.host.failures import failing
 from sam3_triton.network.checkpoint import Checkpoint
 from sam3_triton.pipeline import Pipeline
 from sam3_triton.prompts import as_prompts
-from sam3_triton.request import ModelInfo
+from sam3_triton.request import ModelInfo, Segmenter
 from sam3_triton.runners import Runner
 from sam3_triton.runners.grpc import GrpcRunner
 from sam3_triton.runners.published import PublishedRunner, adapt
 from sam3_triton.verify import checks, stored_answers
-from sam3_triton.verify.expected import Questions, from_reference, from_runner
+from sam3_triton.verify.expected import Expected, Questions, from_reference, from_runner
 from sam3_triton.verify.hosted import opened
-from sam3_triton.verify.report import DETECTIONS, SELECTIONS, Check, Report, bounds_for
+from sam3_triton.verify.report import (
+    DETECTIONS,
+    OUTCOME_OF,
+    SELECTIONS,
+    TRACKS,
+    Check,
+    Report,
+    bounds_for,
+)
 from sam3_triton.verify.samples import Sample, drawn_scenes, usual_samples
 from sam3_triton.verify.selections import selection_checks
 from sam3_triton.verify.stored_answers import StoredAnswers
+from sam3_triton.verify.tracks import track_checks
 
 _NO_REFERENCE = (
     "There are no weights, and no reference answers for these pictures: name the weights with "
@@ -57,9 +66,8 @@ def verify_deployment(
         notes.append(_NO_REFERENCE)
         samples = [*drawn_scenes(), *samples]
     samples = source.samples if isinstance(source, StoredAnswers) else samples or usual_samples()
-    selects = _selects(info, source)
     questions = Questions(
-        samples, deployment.spec, deployment.tokenizer, deployment.max_batch, selects
+        samples, deployment.spec, deployment.tokenizer, deployment.max_batch, *_asked(info, source)
     )
 
     expected = None
@@ -72,18 +80,12 @@ def verify_deployment(
                 expected = from_runner(questions, runner)
             found += checks.liveliness_checks(expected)
         if isinstance(source, StoredAnswers):
-            expected = expected._replace(
-                answers=list(source.answers), reference="stored", selections=source.selections
-            )
+            expected = _stored(source)._replace(cases=expected.cases, failures=expected.failures)
             notes.append(_ONLY_DETECTIONS)
         bounds, pipeline = bounds_for(info), Pipeline(runner, deployment, image_cache_mb=0)
         found += checks.stage_checks(runner, expected, bounds, deployment.published)
         found.sort(key=lambda check: list(STAGES).index(check.stage))
-        found += checks.detection_checks(
-            pipeline, samples, expected.answers, bounds[DETECTIONS], runner.device
-        )
-        if selects:
-            found += selection_checks(pipeline, samples, expected.selections, bounds[SELECTIONS])
+        found += _final_checks(pipeline, info, samples, expected, runner.device)
         if source is None and all(check.passed for check in found):
             notes += checks.blindness_note(pipeline, samples[0])
     return _report(info, found, [*notes, *expected.notes], expected.reference)
@@ -110,13 +112,8 @@ def verify_server(
                 notes += checks.blindness_note(client, drawn_scenes()[0])
             return _report(info, found, notes, None)
         if isinstance(source, StoredAnswers):
-            found += checks.detection_checks(
-                client, source.samples, source.answers, bounds[DETECTIONS], torch.device("cpu")
-            )
-            if _selects(info, source):
-                found += selection_checks(
-                    client, source.samples, source.selections, bounds[SELECTIONS]
-                )
+            cpu = torch.device("cpu")
+            found += _final_checks(client, info, source.samples, _stored(source), cpu)
             return _report(info, found, notes, "stored")
 
         stages = None
@@ -127,29 +124,52 @@ def verify_server(
         place = _reference_device(device)
         batch = stages.max_batch if stages else 0
         questions = Questions(
-            samples, source.spec, str(source.tokenizer_file), batch, _selects(info, source)
+            samples, source.spec, str(source.tokenizer_file), batch, *_asked(info, source)
         )
         expected = from_reference(questions, source.folder, place)
         if stages:
             runner = PublishedRunner(stages) if stages.published else stages
             found += checks.stage_checks(runner, expected, bounds, stages.published)
-        found += checks.detection_checks(
-            client, samples, expected.answers, bounds[DETECTIONS], torch.device(place)
-        )
-        found += selection_checks(client, samples, expected.selections, bounds[SELECTIONS])
+        found += _final_checks(client, info, samples, expected, torch.device(place))
     return _report(info, found, [*notes, *expected.notes], expected.reference)
 
 
-def _selects(info: ModelInfo, source: Checkpoint | StoredAnswers | None) -> bool:
-    """Whether the model can, and what it is compared with can too."""
-    if isinstance(source, Checkpoint):
-        return SELECT in info.tasks and SELECT in tasks_of(source.stages)
-    return SELECT in info.tasks and (source is None or bool(source.selections))
+def _asked(info: ModelInfo, source: Checkpoint | StoredAnswers | None) -> tuple[bool, bool]:
+    """Whether the model can select, and track, and what it is compared with can too."""
+    known = dict.fromkeys(
+        tasks_of(source.stages) if isinstance(source, Checkpoint) else TASKS, True
+    )
+    if isinstance(source, StoredAnswers):
+        known = {SELECT: bool(source.selections), TRACK: bool(source.tracks)}
+    selects, tracks = (task in info.tasks and known.get(task, False) for task in (SELECT, TRACK))
+    return selects, tracks
+
+
+def _stored(source: StoredAnswers) -> Expected:
+    return Expected({}, list(source.answers), "stored", (), source.selections, source.tracks)
+
+
+def _final_checks(
+    model: Segmenter,
+    info: ModelInfo,
+    samples: Sequence[Sample],
+    expected: Expected,
+    device: torch.device,
+) -> list[Check]:
+    bounds = bounds_for(info)
+    found = [*checks.detection_checks(model, samples, expected.answers, bounds[DETECTIONS], device)]
+    if SELECT in info.tasks:
+        found += selection_checks(model, samples, expected.selections, bounds[SELECTIONS])
+    if TRACK in info.tasks:
+        found += expected.failures or track_checks(
+            model, samples[0], expected.tracks, bounds[TRACKS]
+        )
+    return found
 
 
 def _report(info: ModelInfo, found: list[Check], notes: list[str], reference: str | None) -> Report:
-    checked = [DETECT, *[SELECT] * any(check.stage == SELECTIONS for check in found)]
-    unchecked = [task for task in info.tasks if task not in checked]
+    checked = {check.stage for check in found}
+    unchecked = [task for task in info.tasks if OUTCOME_OF.get(task) not in checked]
     if unchecked and reference is not None:
         notes = [*notes, f"There is no reference for {' or '.join(unchecked)}."]
     return Report(info, reference is not None and not unchecked, found, notes, reference)
@@ -160,11 +180,10 @@ def store_answers(path: Path, model: Deployment, phrases: Sequence[str] = ()) ->
     samples = usual_samples()
     if phrases:
         samples = [sample._replace(prompts=as_prompts(list(phrases))) for sample in samples]
-    questions = Questions(samples, model.spec, model.tokenizer, 0, SELECT in model.tasks)
+    questions = Questions(samples, model.spec, model.tokenizer, 0, *_asked(model.info(), None))
     expected = from_reference(questions, Path(model.weights), model.device)
-    stored_answers.write(
-        path, model.spec, StoredAnswers(samples, expected.answers, expected.selections)
-    )
+    stored = StoredAnswers(samples, expected.answers, expected.selections, expected.tracks)
+    stored_answers.write(path, model.spec, stored)
 
 
 def _reference_device(choice: str) -> Literal["cpu", "cuda"]:

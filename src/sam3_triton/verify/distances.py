@@ -46,6 +46,11 @@ def align(
     if "geometry_mask" in wanted:
         _pack_geometry(ours)
         _pack_geometry(theirs)
+    if "object_pointers" in wanted:  # they jump where a logit, which is judged itself, passes 0
+        agree = (ours["object_logits"] > 0) == (theirs["object_logits"] > 0)
+        ours["object_pointers"] = ours["object_pointers"].where(
+            agree[..., None], theirs["object_pointers"]
+        )
     if "pred_boxes" in wanted:
         # Ranks say little where scores are nearly tied, so queries are paired by all they hold.
         orders = [pair_up(costs) for costs in torch.cdist(_signature(ours), _signature(theirs))]
@@ -179,9 +184,21 @@ def overlaps(found: Detections, logits: Tensor, doubt: float) -> tuple[Tensor, T
     return shared.sum((2, 3)).float(), covered.sum((2, 3)).float()
 
 
-def _is_sure(logits: Tensor, doubt: float) -> Tensor:
+def overlaps_between(found: Detections, least: Tensor, most: Tensor) -> tuple[Tensor, Tensor]:
+    """The same for one found mask, or none, and masks that may be anything between two logits."""
+    size = (found.height, found.width)
+    inside, possible = (_read_logits(x, size, _JUDGING_SIDE) > 0 for x in (least, most))
+    mask = _read_masks(found, _JUDGING_SIDE) if len(found) else torch.tensor(False)
+    return (mask & inside).sum((1, 2)).float(), (inside | (mask & ~possible)).sum((1, 2)).float()
+
+
+def leeway(logits: Tensor, doubt: float) -> Tensor:
     # Relative, since untrained logits are tiny; capped, since trained ones are huge far outside.
-    return logits.abs() >= (doubt * logits.square().mean((1, 2), keepdim=True).sqrt()).clamp(max=1)
+    return (doubt * logits.square().mean((1, 2), keepdim=True).sqrt()).clamp(max=1)
+
+
+def _is_sure(logits: Tensor, doubt: float) -> Tensor:
+    return logits.abs() >= leeway(logits, doubt)
 
 
 def _lattice(length: int, most: int) -> np.ndarray:

@@ -20,26 +20,34 @@ from sam3_triton.contract import (
     DETECT,
     GEOMETRY,
     SELECT,
+    STAGES,
     TEXT,
+    TRACKING,
     VISION,
     ModelSpec,
     Precision,
+    axis_ranges,
     stages_of,
 )
 from sam3_triton.deployment import Deployment
-from sam3_triton.errors import SetupError
+from sam3_triton.errors import OutOfMemory, SetupError
 from sam3_triton.hints import Hints
+from sam3_triton.host.failures import failure
 from sam3_triton.pipeline.phrases import WITHOUT_TEXT
 from sam3_triton.pipeline.prompting import box_tensors
 from sam3_triton.pipeline.select import point_tensors
 from sam3_triton.pipeline.tokenizer import Tokenizer
 from sam3_triton.prompts import Prompt
 from sam3_triton.runners.base import Runner
+from sam3_triton.runners.on_demand import OnDemand
 from sam3_triton.runners.pytorch import TorchRunner
 from sam3_triton.verify import reference
 from sam3_triton.verify.click_reference import TrackerRunner, load_tracker
+from sam3_triton.verify.clip import Rehearsal
 from sam3_triton.verify.reference import StageCall, Tensors
+from sam3_triton.verify.report import TRACKS, Check
 from sam3_triton.verify.samples import Sample, largest_objects, largest_prompts
+from sam3_triton.verify.track_reference import VideoRunner, load_video_tracker
 
 log = logging.getLogger(__name__)
 
@@ -52,6 +60,7 @@ class Questions(NamedTuple):
     tokenizer: str
     max_batch: int  # 0 where the stages cannot be called one by one
     selects: bool = False
+    tracks: bool = False
 
 
 class Expected(NamedTuple):
@@ -60,6 +69,8 @@ class Expected(NamedTuple):
     reference: str | None = None  # as in a Report
     notes: Sequence[str] = ()
     selections: Sequence[Tensors] = ()  # the click decoder's outputs for each sample's objects
+    tracks: Sequence[Tensors] = ()  # for each frame of the first sample's clip
+    failures: Sequence[Check] = ()  # to get those
 
 
 def from_reference(questions: Questions, weights: Path, device: Literal["cpu", "cuda"]) -> Expected:
@@ -71,9 +82,13 @@ def from_reference(questions: Questions, weights: Path, device: Literal["cpu", "
         except SetupError as missing:
             return _from_modules(questions, weights, device)._replace(notes=[f"{missing}."])
         expected = _expect(questions, partial(reference.reference_stages, model))
-        if questions.selects:
+        if questions.selects or questions.tracks:
+            clicks = load_tracker(weights, model)
             expected = _with_clicks(
-                expected, questions, TrackerRunner(load_tracker(weights, model))
+                expected,
+                questions,
+                TrackerRunner(clicks),
+                lambda: VideoRunner(load_video_tracker(weights, clicks)),
             )
         return expected._replace(reference="transformers")
 
@@ -89,16 +104,21 @@ def from_reference(questions: Questions, weights: Path, device: Literal["cpu", "
 
 def _from_modules(questions: Questions, weights: Path, device: Literal["cpu", "cuda"]) -> Expected:
     """Not independent of what it checks, but it has no kernel, export or rounding of ours."""
-    stages = stages_of([DETECT, *[SELECT] * questions.selects])
-    exact: dict[str, Precision] = dict.fromkeys(stages, "fp32")
+    stages = stages_of([DETECT, *[SELECT] * (questions.selects or questions.tracks)])
+    exact: dict[str, Precision] = dict.fromkeys(STAGES, "fp32")
     plain = Deployment("torch", questions.spec, device, exact, questions.tokenizer, str(weights))
     with reference.without_tf32():
-        return from_runner(questions, TorchRunner(plain, stages))._replace(reference="modules")
+        runner = OnDemand(
+            TorchRunner(plain, stages), TRACKING, lambda: TorchRunner(plain, TRACKING)
+        )
+        return from_runner(questions, runner)._replace(reference="modules")
 
 
 def from_runner(questions: Questions, runner: Runner) -> Expected:
     expected = _expect(questions, partial(_own_stages, runner))
-    return _with_clicks(expected, questions, runner) if questions.selects else expected
+    if questions.selects or questions.tracks:
+        return _with_clicks(expected, questions, runner, lambda: runner)
+    return expected
 
 
 def _expect(questions: Questions, answer: Callable[[Tensors], Calls]) -> Expected:
@@ -120,7 +140,9 @@ def _expect(questions: Questions, answer: Callable[[Tensors], Calls]) -> Expecte
     return Expected(cases, answers)
 
 
-def _with_clicks(expected: Expected, questions: Questions, runner: Runner) -> Expected:
+def _with_clicks(
+    expected: Expected, questions: Questions, runner: Runner, tracker: Callable[[], Runner]
+) -> Expected:
     """Each image and each object is run alone, so that no answer can depend on its company."""
 
     def run(stage: str, inputs: Tensors, outputs: Sequence[str] | None = None) -> StageCall:
@@ -128,8 +150,8 @@ def _with_clicks(expected: Expected, questions: Questions, runner: Runner) -> Ex
             inputs, {n: x.cpu() for n, x in runner.run(stage, inputs, outputs).items()}
         )
 
-    def neck(sample: Sample) -> StageCall:
-        pixels = {"images": model_input(sample.image, questions.spec.image_size)[None]}
+    def neck(image: Image.Image) -> StageCall:
+        pixels = {"images": model_input(image, questions.spec.image_size)[None]}
         tokens = run(VISION, pixels, [BACKBONE_FEATURES]).outputs[BACKBONE_FEATURES]
         return run(CLICK_NECK, {BACKBONE_FEATURES: tokens})
 
@@ -140,15 +162,44 @@ def _with_clicks(expected: Expected, questions: Questions, runner: Runner) -> Ex
         return StageCall(features | point_tensors(objects, *size), joined)
 
     samples = questions.samples
-    necks = list(map(neck, samples))
+    necks = [neck(sample.image) for sample in samples]
     asked = {"batch 1": samples[0].objects[:1], "largest": largest_objects(samples[0])}
     for case, calls in expected.cases.items():
         batch = islice(cycle(necks), len(calls[VISION].inputs["images"]))
         tokens = torch.cat([call.inputs[BACKBONE_FEATURES] for call in batch])
         calls[VISION].outputs[BACKBONE_FEATURES] = tokens
-        calls |= {CLICK_NECK: necks[0], CLICK_DECODER: decode(0, asked[case])}
-    selections = [decode(number, sample.objects).outputs for number, sample in enumerate(samples)]
-    return expected._replace(selections=selections)
+        calls[CLICK_NECK] = necks[0]
+        if questions.selects:
+            calls[CLICK_DECODER] = decode(0, asked[case])
+    if questions.selects:
+        selections = [decode(number, x.objects).outputs for number, x in enumerate(samples)]
+        expected = expected._replace(selections=selections)
+    if not questions.tracks:
+        return expected
+    return _with_tracks(
+        expected, questions, tracker, necks[0].outputs, lambda image: neck(image).outputs
+    )
+
+
+def _with_tracks(
+    expected: Expected,
+    questions: Questions,
+    tracker: Callable[[], Runner],
+    first: Tensors,
+    neck: Callable[[Image.Image], Tensors],
+) -> Expected:
+    """What goes wrong here fails tracking, and leaves the other tasks to be judged."""
+    sample, most = questions.samples[0], axis_ranges(questions.spec, questions.max_batch)["tracks"]
+    try:
+        rehearsal = Rehearsal(tracker(), questions.spec.tracker, sample, first, neck)
+        cases = rehearsal.cases(most.max) if questions.max_batch else {}
+    except Exception as error:
+        if isinstance(failure(repr(error)), OutOfMemory):
+            raise
+        return expected._replace(failures=[Check.raised(TRACKS, sample.name, error)])
+    for case, calls in cases.items():
+        expected.cases.setdefault(case, {}).update(calls)
+    return expected._replace(tracks=rehearsal.answers)
 
 
 def model_input(image: Image.Image, size: int) -> torch.Tensor:

@@ -7,7 +7,16 @@ from typing import Any, Literal, NamedTuple
 from rich.markup import escape
 from rich.table import Table
 
-from sam3_triton.contract import DETECT, DETECTOR, SELECT, TASKS
+from sam3_triton.contract import (
+    CLICK_NECK,
+    DETECT,
+    DETECTOR,
+    SELECT,
+    TASKS,
+    TRACK,
+    TRACKING,
+    VISION,
+)
 from sam3_triton.request import ModelInfo
 
 FORMAT = 1
@@ -19,8 +28,13 @@ _REFERENCES = {
     "stored": "the FP32 answers that were stored with it",
 }
 # A task's final answers are checked after its stages, and reported like one.
-DETECTIONS, SELECTIONS = "detections", "selections"
-OUTCOMES = {DETECTIONS: TASKS[DETECT].stages, SELECTIONS: TASKS[SELECT].stages}
+DETECTIONS, SELECTIONS, TRACKS = "detections", "selections", "tracks"
+OUTCOME_OF = {DETECT: DETECTIONS, SELECT: SELECTIONS, TRACK: TRACKS}
+OUTCOMES = {
+    DETECTIONS: TASKS[DETECT].stages,
+    SELECTIONS: TASKS[SELECT].stages,
+    TRACKS: (VISION, CLICK_NECK, *TRACKING),  # these are started by hand
+}
 
 
 @dataclass(frozen=True)
@@ -39,6 +53,11 @@ class Check:
         if not math.isfinite(value):
             return cls(stage, case, f"{measure} is not a number", False)
         return cls(stage, case, measure, value >= bound if least else value <= bound, value, bound)
+
+    @classmethod
+    def raised(cls, stage: str, case: str, error: Exception) -> "Check":
+        text = str(error).strip().partition("\n")[0][:200]
+        return cls(stage, case, f"raised {type(error).__name__}: {text}", False)
 
     def __str__(self) -> str:
         amount = "" if self.value is None else f" is {self.value:.3g}; the bound is {self.bound:g}"

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from sam3_triton.detections import Detections
-from sam3_triton.hints import Hints, Point
+from sam3_triton.hints import Point
 from sam3_triton.request import Segmenter
 from sam3_triton.verify.checks import guarded
 from sam3_triton.verify.distances import CONFIDENT, Mismatch, overlaps, pair_up
@@ -32,27 +32,35 @@ def selection_checks(
                 raise Mismatch(f"{len(found)} masks came back, not {each} for each of {count}")
             for row, hints in enumerate(sample.objects[:count]):
                 wanted = {name: tensor[row].float() for name, tensor in answer.items()}
-                allowed = _GUESSES if each > 1 else _allowed(hints, wanted, bounds)
+                one_click = len(hints) == 1 and isinstance(hints[0], Point)
+                allowed = _GUESSES if each > 1 else allowed_masks(one_click, wanted, bounds)
                 figures.append(
                     _compare(found[found.prompt_indexes == row], wanted, allowed, bounds)
                 )
-        score, gap, shared, covered = torch.cat(figures, 1).double()
-        ious = ((shared + 1) / (covered + 1))[score > CONFIDENT].tolist()
-        least = min([float((shared.sum() + 1) / (covered.sum() + 1)), *ious])
-        return [
-            Check.of(SELECTIONS, sample.name, "score difference", float(gap.max()), bounds.score),
-            Check.of(SELECTIONS, sample.name, "mask IoU", least, bounds.iou, least=True),
-        ]
+        return mask_checks(SELECTIONS, sample.name, figures, bounds)
 
     for sample, answer in zip(samples, answers, strict=False):  # there may be no answers
         yield from guarded(SELECTIONS, sample.name, partial(check, sample, answer))
 
 
-def _allowed(hints: Hints, wanted: Tensors, bounds: Bounds) -> list[int]:
+def mask_checks(outcome: str, case: str, figures: list[Tensor], bounds: Bounds) -> list[Check]:
+    """From each mask's score, the gap in that, and its shared and covered pixels."""
+    if not figures:
+        return []
+    score, gap, shared, covered = torch.cat(figures, 1).double()
+    ious = ((shared + 1) / (covered + 1))[score > CONFIDENT].tolist()
+    least = min([float((shared.sum() + 1) / (covered.sum() + 1)), *ious])
+    return [
+        Check.of(outcome, case, "score difference", float(gap.max()), bounds.score),
+        Check.of(outcome, case, "mask IoU", least, bounds.iou, least=True),
+    ]
+
+
+def allowed_masks(guessing: bool, wanted: Tensors, bounds: Bounds) -> list[int]:
     """The masks that may be the answer: a choice that is nearly tied may fall either way."""
     scores = wanted["click_scores"]
     best = [place for place in _GUESSES if scores[place] >= scores[1:].max() - bounds.score]
-    if len(hints) == 1 and isinstance(hints[0], Point):
+    if guessing:
         return best
     margin = float(wanted["stability_margin"])
     doubt = bounds.error / 3 * float((wanted["click_masks"][0] > 0).float().mean())

@@ -2,7 +2,8 @@
 
 A safetensors file. For each picture it holds a PNG and, for each prompt, every query's box and
 logit, best first, and the masks of the best. Where the model selects, it also holds the click
-decoder's outputs for the picture's objects.
+decoder's outputs for the picture's objects; and where it tracks, the track decoder's on each frame
+of the first picture's clip.
 """
 
 import io
@@ -23,6 +24,7 @@ from sam3_triton.contract import CLICK_DECODER, STAGES, ModelSpec
 from sam3_triton.errors import CheckpointError
 from sam3_triton.outputs import replacing
 from sam3_triton.prompts import Box, Prompt
+from sam3_triton.verify.clip import FRAMES
 from sam3_triton.verify.distances import BEST
 from sam3_triton.verify.reference import Tensors
 from sam3_triton.verify.samples import Sample
@@ -30,20 +32,24 @@ from sam3_triton.verify.samples import Sample
 FORMAT = 1
 _KEPT = ("pred_masks", "pred_boxes", "pred_logits", "presence_logits")
 _CLICKED = STAGES[CLICK_DECODER].output_names
+_TRACKED = (*_CLICKED, "object_logits", "guessing", "chosen", "hole_area")
+_FRAME = "frame"
 
 
 class StoredAnswers(NamedTuple):
     samples: Sequence[Sample]
     answers: Sequence[Tensors]
     selections: Sequence[Tensors] = ()
+    tracks: Sequence[Tensors] = ()
 
 
 def write(path: Path, spec: ModelSpec, stored: StoredAnswers) -> None:
-    samples, answers, selections = stored
+    samples, answers, selections, tracks = stored
     tensors: Tensors = {
-        f"{number}.{name}": _halved(tensor) if name == "click_masks" else tensor
-        for number, selection in enumerate(selections)
-        for name, tensor in selection.items()
+        f"{prefix}{number}.{name}": _halved(tensor) if name == "click_masks" else tensor
+        for prefix, decoded in (("", selections), (_FRAME, tracks))
+        for number, outputs in enumerate(decoded)
+        for name, tensor in outputs.items()
     }
     listed = []
     for number, (sample, answer) in enumerate(zip(samples, answers, strict=True)):
@@ -79,7 +85,9 @@ def find(path: Path, fingerprint: str, size: int) -> StoredAnswers | None:
                 answers.append({name: file.get_tensor(f"{number}.{name}") for name in _KEPT})
                 if f"{number}.{_CLICKED[0]}" in file.keys():  # noqa: SIM118 (not a dict)
                     selections.append({x: file.get_tensor(f"{number}.{x}") for x in _CLICKED})
-        return StoredAnswers(samples, answers, selections)
+            frames = range(FRAMES if f"{_FRAME}0.chosen" in file.keys() else 0)  # noqa: SIM118
+            tracks = [{x: file.get_tensor(f"{_FRAME}{n}.{x}") for x in _TRACKED} for n in frames]
+        return StoredAnswers(samples, answers, selections, tracks)
     except (SafetensorError, OSError, ValueError, LookupError, TypeError) as error:
         raise CheckpointError(
             f"the reference answers in {path} are damaged ({error}): copy or export them again"

@@ -20,11 +20,13 @@ from sam3_triton.verify.report import Report
 
 _SOURCES = (
     "contract.py",
+    "tracker_rules.py",
     "network/*.py",
     "kernels/*.py",
     "kernels/*.cu",
     "runners/*.py",
-    "pipeline/*.py",
+    "pipeline/**/*.py",
+    "streams/*.py",
     "export/*.py",
     "verify/*.py",
 )
