@@ -1,6 +1,7 @@
 """Folders of ONNX files or plans, which stand in for a checkpoint."""
 
 import logging
+from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import replace
 from importlib.util import find_spec
@@ -15,6 +16,7 @@ from sam3_triton.contract import (
     DETECTOR,
     STAGES,
     TEXT,
+    TRACKING,
     VISION,
     ModelSpec,
     StageSpec,
@@ -69,7 +71,12 @@ def open_onnx(folder: Path) -> Bundle:
         else:  # people simplify or quantise a file in place
             advice = "Unless you changed it yourself, copy or export it again."
             log.warning("Warning: in %s, %s. %s", folder, entry.damage(folder), advice)
-            graphs[name] = _read_graph(folder, name, manifest.model, published=False)
+            try:
+                graphs[name] = _read_graph(folder, name, manifest.model, published=False)
+            except CheckpointError as error:
+                if name not in TRACKING:
+                    raise
+                log.warning("The model cannot track: %s.", error)
     return Bundle(manifest.model, folder / TOKENIZER, graphs)
 
 
@@ -94,14 +101,14 @@ def source_of(plans: Bundle) -> Bundle | None:
     return replace(plans, graphs=graphs) if len(graphs) == len(plans.graphs) else None
 
 
-def servable(bundle: Bundle, folder: Path) -> Bundle:
+def servable(bundle: Bundle, folder: Path, without: Collection[str] = ()) -> Bundle:
     """The stages of each task that it has in full, or an error."""
     if missing := [stage for stage in DETECTOR if stage not in bundle.graphs]:
         hint = "; its whole-model graph is for programs of your own" * (WHOLE in bundle.graphs)
         raise CheckpointError(f"{folder} lacks {', '.join(missing)}{hint}")
     if not bundle.tokenizer.is_file():
         raise CheckpointError(f"{folder} lacks {TOKENIZER}: copy the folder again, or export again")
-    stages = stages_of(tasks_of(bundle.graphs))
+    stages = stages_of(task for task in tasks_of(bundle.graphs) if task not in without)
     return replace(bundle, graphs={stage: bundle.graphs[stage] for stage in stages})
 
 
@@ -165,7 +172,9 @@ def _open_bare(folder: Path) -> Bundle:
     if not spec.queries:
         spec = replace(spec, queries=_count_queries(paths[DECODER], spec, published))
     there = [x for x in STAGES if (folder / f"{x}.onnx").is_file() and _is_fed(x, spec)]
-    graphs = {stage: _read_graph(folder, stage, spec, published) for stage in there}
+    if set(there) & set(TRACKING):
+        log.warning("The model cannot track: its settings are in %s, which is missing.", EXPORT)
+    graphs = {x: _read_graph(folder, x, spec, published) for x in there if x not in TRACKING}
     return Bundle(spec, folder / TOKENIZER, graphs, published=published)
 
 

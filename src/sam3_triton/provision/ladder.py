@@ -11,7 +11,7 @@ from functools import cached_property
 from pathlib import Path
 
 from sam3_triton import errors
-from sam3_triton.contract import DETECTOR, VISION, Precision
+from sam3_triton.contract import DETECT, SELECT, TASKS, TRACK, TRACKING, VISION, Precision
 from sam3_triton.deployment import Deployment, ModelOptions
 from sam3_triton.errors import OutOfDisk, OutOfMemory, RuntimeFailed
 from sam3_triton.export.folders import exported_folder
@@ -21,7 +21,7 @@ from sam3_triton.host.gpus import free_memory
 from sam3_triton.network.checkpoint import Checkpoint
 from sam3_triton.outputs import write_text
 from sam3_triton.provision.materials import runtimes_for
-from sam3_triton.verify.report import DETECTIONS, OUTCOMES, Report
+from sam3_triton.verify.report import OUTCOME_OF, OUTCOMES, Report
 from sam3_triton.verify.verdicts import circumstances
 
 FORMAT = 1
@@ -35,7 +35,7 @@ class Attempt:
     options: ModelOptions  # whose runtime is never `auto`
     safer: dict[str, Precision] = field(default_factory=dict)
     change: str = field(default="", compare=False)  # from what was asked for, in words
-    detects_only: bool = False
+    without: frozenset[str] = frozenset()  # tasks that have been given up
 
 
 def after_failure(attempt: Attempt, failure: RuntimeFailed) -> list[Attempt]:
@@ -43,7 +43,10 @@ def after_failure(attempt: Attempt, failure: RuntimeFailed) -> list[Attempt]:
     steps = _other_runtime(attempt)
     if isinstance(failure, OutOfMemory) and attempt.options.max_batch > 1:
         single = replace(attempt.options, max_batch=1)
-        steps.append(Attempt(single, attempt.safer, f"{single.runtime}, one image at a time"))
+        change = f"{single.runtime}, one image at a time"
+        steps.append(replace(attempt, options=single, change=change))
+    if any(stage in str(failure) for stage in TRACKING):
+        steps += _fewer_tasks(attempt, {TRACK})
     return steps
 
 
@@ -53,11 +56,19 @@ def after_refusal(attempt: Attempt, deployment: Deployment, report: Report) -> l
     safer = _safer(attempt, deployment, report) if deployment.weights else []
     # TensorRT in FP32 is slower than torch in FP16, and its attention takes 7 GB for one tensor.
     steps = other + safer if deployment.runtime == "tensorrt" else safer + other
-    if report.failures and not {x.stage for x in report.failures} & {*DETECTOR, DETECTIONS}:
-        steps.append(
-            Attempt(attempt.options, attempt.safer, "detection alone: it cannot select", True)
-        )
-    return steps
+    failed = {check.stage for check in report.failures}
+    spoilt = {task for task, x in OUTCOME_OF.items() if failed & {x, *TASKS[task].stages}}
+    return steps + _fewer_tasks(attempt, spoilt & set(deployment.tasks))
+
+
+def _fewer_tasks(attempt: Attempt, spoilt: set[str]) -> list[Attempt]:
+    if DETECT in spoilt or spoilt <= attempt.without:
+        return []
+    without = attempt.without | spoilt
+    names = {DETECT: "detection", SELECT: "clicks", TRACK: "tracking"}
+    kept = " and ".join(name for task, name in names.items() if task not in without)
+    change = f"{kept} alone: it cannot {' or '.join(sorted(without))}"
+    return [replace(attempt, change=change, without=without)]
 
 
 def _other_runtime(attempt: Attempt) -> list[Attempt]:
@@ -78,7 +89,8 @@ def _safer(attempt: Attempt, deployment: Deployment, report: Report) -> list[Att
     narrow = [stage for stage, name in deployment.precisions.items() if name != "fp32"]
     failed = [x for x in deployment.stages if any(check.stage == x for check in report.failures)]
     if deployment.fp8 and (VISION in failed or not failed):
-        return [Attempt(replace(options, precision="fp16"), attempt.safer, "fp16, from fp8")]
+        wider = replace(options, precision="fp16")
+        return [replace(attempt, options=wider, change="fp16, from fp8")]
     if not failed:
         # Small errors have added up. The stage with the largest is the likeliest cause.
         ranked = sorted(report.checks, key=lambda check: -(check.value or 0))
@@ -89,7 +101,7 @@ def _safer(attempt: Attempt, deployment: Deployment, report: Report) -> list[Att
     # Not BF16: it has FP32's range, but fewer bits than FP16.
     safer: dict[str, Precision] = attempt.safer | dict.fromkeys(failed, "fp32")
     change = f"fp32 for {' and '.join(failed)} in {options.runtime}, which is slower"
-    return [Attempt(options, safer, change)]
+    return [replace(attempt, safer=safer, change=change)]
 
 
 class Setback:
@@ -125,7 +137,8 @@ class Setback:
         asked = asdict(options) | {"checkpoint": _model(options.checkpoint), "gate": None}
         plugins = [_stamp(Path(plugin).expanduser()) for plugin in options.plugins]
         machine = circumstances(on_gpu=options.device != "cpu")
-        key = short_hash(asked, plugins, sorted(self._attempt.safer.items()), machine)
+        changes = sorted(self._attempt.safer.items()), sorted(self._attempt.without)
+        key = short_hash(asked, plugins, changes, machine)
         return _folder() / f"{key}.json"
 
 

@@ -1,13 +1,13 @@
 """Download, export and build whatever a runtime needs, unless it is there already."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Literal
 
-from sam3_triton.contract import MAX_IMAGES, VISION, Precision, stages_of, tasks_of
+from sam3_triton.contract import MAX_IMAGES, TRACK, TRACKING, VISION, Precision, stages_of, tasks_of
 from sam3_triton.deployment import Deployment, ModelOptions, Runtime
 from sam3_triton.errors import CheckpointError, InvalidInput, SetupError, require_extra
 from sam3_triton.export import folders
@@ -26,11 +26,13 @@ Device = Literal["cpu", "cuda"]
 Safer = Mapping[str, Precision] | None
 
 
-def materialise(options: ModelOptions, safer: Safer = None) -> Deployment:
+def materialise(
+    options: ModelOptions, safer: Safer = None, without: Collection[str] = ()
+) -> Deployment:
     """Files that are ready to run. This imports no torch and creates no CUDA context.
 
-    `safer` overrides the precision of single stages. The runtime `auto` is the first of
-    `runtimes_for` the checkpoint.
+    `safer` overrides the precision of single stages, and the tasks `without` are left out. The
+    runtime `auto` is the first of `runtimes_for` the checkpoint.
     """
     require_extra("torch", "Running the model", "torch", "safetensors", "tokenizers", "ftfy")
     runtime = choose_runtime(options)
@@ -44,19 +46,19 @@ def materialise(options: ModelOptions, safer: Safer = None) -> Deployment:
             runtime,
             checkpoint.spec,
             device,
-            {**dict.fromkeys(checkpoint.stages, precision), **(safer or {})},
+            _precisions(checkpoint, precision, safer, without),
             tokenizer=str(checkpoint.tokenizer_file),
             weights=str(checkpoint.folder),
             max_batch=options.max_batch,
             fp8=options.precision == "fp8",
         )
     if runtime == "onnx":
-        bundle = onnx_source(options, precision, safer)
+        bundle = onnx_source(options, precision, safer, without)
         if device == "cpu" and any(g.recipe.precision == "bf16" for g in bundle.graphs.values()):
             raise InvalidInput("ONNX Runtime cannot run bf16 on a CPU: use fp32 or fp16")
         ensure_exports(bundle)
         return to_deployment(bundle, runtime, device, options.max_batch)
-    return _plans(options, precision, safer)
+    return _plans(options, precision, safer, without)
 
 
 def runtimes_for(checkpoint: str) -> tuple[Runtime, ...]:
@@ -103,13 +105,14 @@ def choose_precision(options: ModelOptions, runtime: Runtime, device: Device) ->
     return "fp16"
 
 
-def onnx_source(options: ModelOptions, precision: Precision, safer: Safer = None) -> Bundle:
+def onnx_source(
+    options: ModelOptions, precision: Precision, safer: Safer = None, without: Collection[str] = ()
+) -> Bundle:
     """The ONNX files: those in a folder, or those that a checkpoint is to give."""
     if (folder := exported_folder(options.checkpoint)) is None:
         checkpoint = Checkpoint.open(options.checkpoint, options.size)
-        precisions = {**dict.fromkeys(checkpoint.stages, precision), **(safer or {})}
-        return cached_exports(checkpoint, precisions)
-    bundle = folders.servable(folders.open_onnx(folder), folder)
+        return cached_exports(checkpoint, _precisions(checkpoint, precision, safer, without))
+    bundle = folders.servable(folders.open_onnx(folder), folder, without)
     check_fixed(bundle, folder, options, safer)
     return bundle
 
@@ -162,14 +165,23 @@ def choose_runtime(options: ModelOptions) -> Runtime:
     return runtime
 
 
-def _plans(options: ModelOptions, precision: Precision, safer: Safer) -> Deployment:
+def _precisions(
+    checkpoint: Checkpoint, precision: Precision, safer: Safer, without: Collection[str]
+) -> dict[str, Precision]:
+    stages = stages_of(task for task in tasks_of(checkpoint.stages) if task not in without)
+    return {stage: (safer or {}).get(stage, precision) for stage in stages}
+
+
+def _plans(
+    options: ModelOptions, precision: Precision, safer: Safer, without: Collection[str]
+) -> Deployment:
     target = Target.here(options.max_batch, options.plugins)
     folder = exported_folder(options.checkpoint)
     if folder is None or not folders.holds_plans(folder):
-        plans = ensure_plans(onnx_source(options, precision, safer), target)
+        plans = ensure_plans(onnx_source(options, precision, safer, without), target)
         return to_deployment(plans, "tensorrt", "cuda", target.max_batch, target.plugins)
 
-    plans = folders.servable(folders.open_plans(folder), folder)
+    plans = folders.servable(folders.open_plans(folder), folder, without)
     check_fixed(plans, folder, options, safer)
     limit = plans.graphs[VISION].recipe.profiles["images"][-1][0]
     if options.max_batch > limit and options.max_batch != MAX_IMAGES:
@@ -180,7 +192,10 @@ def _plans(options: ModelOptions, precision: Precision, safer: Safer) -> Deploym
             raise InvalidInput(f"{name} was built with {', '.join(lacking)}: give it as --plugin")
         if faults := replace(plan, recipe=target.recipe(plan.recipe)).faults():
             problem = f"{name} in {folder} cannot be used: {'; '.join(faults)}"
-            if (onnx := folders.source_of(plans)) is None:
+            if (onnx := folders.source_of(plans)) is None and name in TRACKING:
+                log.warning("%s. The model cannot track until you run `sam3 build`.", problem)
+                return _plans(options, precision, safer, {*without, TRACK})
+            if onnx is None:
                 raise CheckpointError(
                     f"{problem}. Its ONNX files are not here, so run `sam3 build` on this machine"
                 )

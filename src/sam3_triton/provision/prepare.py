@@ -5,7 +5,6 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import TypeVar
 
-from sam3_triton.contract import DETECT
 from sam3_triton.deployment import Deployment, ModelOptions
 from sam3_triton.errors import RuntimeFailed, Sam3Error, SetupError
 from sam3_triton.provision import ladder
@@ -39,8 +38,7 @@ def provision(options: ModelOptions, use: Callable[[Deployment], T], as_asked: b
             try:
                 if kept:
                     raise kept
-                built = materialise(attempt.options, attempt.safer)
-                built = built.only(DETECT) if attempt.detects_only else built
+                built = materialise(attempt.options, attempt.safer, attempt.without)
                 checked = through_gate(built, options.gate) if _gated(built, attempt) else built
                 setback.forget()
                 return use(checked)
