@@ -26,7 +26,7 @@ def export(
     device: options.Device = "auto",
     stage: Annotated[
         list[str] | None,
-        Option(help="vision, text, geometry, decoder, click-neck or click-decoder. Default: all."),
+        Option(help="A stage, such as vision, text, geometry or decoder. Default: all."),
     ] = None,
     whole: WholeFlag = False,
     prompt: options.Phrases = None,
