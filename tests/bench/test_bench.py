@@ -11,7 +11,7 @@ from support.scenes import SCENE, SCENES
 from support.servers import metric
 
 from sam3_triton import Client, Point, demo
-from sam3_triton.bench import meters, scenarios, suite
+from sam3_triton.bench import meters, scenarios, suite, tracking
 from sam3_triton.bench.baselines import Baseline
 from sam3_triton.bench.workload import UNCACHED, Workload
 
@@ -104,14 +104,30 @@ def test_a_fast_mode_is_named_by_the_size_that_ran():
     assert "Throughput with --size 98 " in text
 
 
-def test_the_table_of_a_running_server(server, monkeypatch):
-    monkeypatch.setattr("sam3_triton.bench.scenarios.MANY_PROMPTS", 2)
+@pytest.fixture
+def short_streams(monkeypatch):
+    monkeypatch.setattr(tracking, "OBJECTS", (1, 2))
+    monkeypatch.setattr(tracking, "FILLING", 2)
     monkeypatch.setattr(meters, "WARM_UPS", 1)
+
+
+def test_streams_keep_their_objects_and_the_lowest_ratio_counts(pipeline, short_streams):
+    ours = tracking.measure(pipeline, Workload.of(SCENE, "ring"), 1)
+    assert {name: x["objects"] for name, x in ours.items()} == {"1": 1, "2": 2, "phrase": 4}
+    stages = {name: x["lone_step"]["stages_ms"] for name, x in ours.items()}
+    assert "decoder" in stages["phrase"] and "decoder" not in stages["1"]
+    theirs = {x: {"median_ms": ours[x]["sustained_ms"] * n} for x, n in (("1", 5), ("2", 3))}
+    result = {"tracking": ours, "baselines": {"bf16": {"tracking": theirs}}}
+    assert suite._headlines(result)["tracking_speedup_vs_bf16"] == 3
+
+
+def test_the_table_of_a_running_server(server, monkeypatch, short_streams):
+    monkeypatch.setattr("sam3_triton.bench.scenarios.MANY_PROMPTS", 2)
     flags = ("--prompt", " ".join("a" * 30), "--baselines", "bf16", *FEW)  # the longest phrase
     done = sam3("bench", "--url", server.grpc, "--image", SCENE, *flags)
     for row in ("torch runtime", "Throughput", "further prompt", "already seen", "4K JPEG"):
         assert row in done.out
-    assert "transformers" not in done.out
+    assert "2 objects" in done.out and "transformers" not in done.out
     assert "--baselines needs --checkpoint" in done.err
 
 

@@ -2,6 +2,8 @@
 
 import io
 import time
+from collections.abc import Collection
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -9,11 +11,14 @@ import torch
 import torch.nn.functional as F
 from PIL import Image
 
-from sam3_triton.bench import meters
-from sam3_triton.bench.workload import MASKS, Workload, spot
-from sam3_triton.contract import PADDING_LABEL
+from sam3_triton.bench import meters, tracking
+from sam3_triton.bench.workload import MASKS, Workload, row_of_spots, spot
+from sam3_triton.contract import PADDING_LABEL, SELECT, TRACK
 from sam3_triton.verify.click_reference import load_tracker
 from sam3_triton.verify.reference import load_reference
+from sam3_triton.verify.track_reference import load_video_tracker
+
+_MOST_FRAMES = 10  # it keeps every one
 
 
 class Baseline:
@@ -65,6 +70,30 @@ class Baseline:
         mask = (F.interpolate(best, image.size[::-1], mode="bilinear")[0, 0] > 0).cpu()
         return mask, {"prepare": prepared - started, "model": self._now() - prepared}
 
+    @torch.inference_mode()
+    def follow(self, tracker: Any, file: bytes, objects: int, count: int) -> dict[str, Any]:
+        """A frame's time, to full-size masks in host memory. The detector does not run."""
+        from transformers import Sam3TrackerVideoInferenceSession
+
+        image, pixels = self._prepare(file)
+        places = [self._device] * 3
+        session = Sam3TrackerVideoInferenceSession(None, *image.size[::-1], *places, self._dtype)
+        labels = torch.ones(1, 1, 1, dtype=torch.int32, device=self._device)
+        for number, point in enumerate(row_of_spots(objects, *pixels.shape[2:])):
+            place = torch.tensor([[[point]]], dtype=torch.float32, device=self._device)
+            hints = {"point_coords": place, "point_labels": labels}
+            session.add_point_inputs(session.obj_id_to_idx(number), 0, hints)
+        session.obj_with_new_inputs = list(range(objects))
+
+        def step(_: int) -> meters.Stages:
+            logits = tracker(session, frame=self._prepare(file)[1][0]).pred_masks
+            (F.interpolate(logits, image.size[::-1], mode="bilinear") > 0).cpu()
+            return {}
+
+        for number in range(tracking.FILLING - meters.WARM_UPS):
+            step(number)
+        return meters.latency(step, count)
+
     def _prepare(self, file: bytes) -> tuple[Image.Image, torch.Tensor]:
         image = Image.open(io.BytesIO(file)).convert("RGB")
         pixels = self._processor(image, return_tensors="pt")["pixel_values"]
@@ -77,17 +106,29 @@ class Baseline:
 
 
 def measure(
-    kind: str, folder: Path, size: int, device: str, workload: Workload, count: int, clicks: bool
+    kind: str,
+    folder: Path,
+    size: int,
+    device: str,
+    workload: Workload,
+    count: int,
+    tasks: Collection[str],
 ) -> dict[str, Any]:
     def timed(baseline: Baseline) -> dict[str, Any]:
         result = meters.latency(
             lambda number: baseline.segment(workload.file(number), workload.prompt)[1], count
         )
-        if clicks:
+        if SELECT in tasks:
             tracker = load_tracker(folder, baseline.detector)
             result["first_click"] = meters.latency(
                 lambda number: baseline.click(tracker, workload.file(number), number)[1], count
             )
+            if TRACK in tasks:
+                follow = partial(baseline.follow, load_video_tracker(folder, tracker))
+                result["tracking"] = {
+                    str(objects): follow(workload.file(0), objects, min(count, _MOST_FRAMES))
+                    for objects in tracking.OBJECTS
+                }
         return result
 
     count = workload.whole_passes(count)

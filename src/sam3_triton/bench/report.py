@@ -3,6 +3,8 @@
 from collections.abc import Iterator
 from typing import Any
 
+from sam3_triton.bench import tracking
+
 _FIGURES = {
     "speedup_vs_bf16": ("Median latency against transformers in BF16", "x"),
     "model_speedup_vs_bf16": ("The same for the model alone", "x"),
@@ -13,6 +15,8 @@ _FIGURES = {
     "seen_image_ms": ("New prompt on an image already seen", " ms"),
     "click_speedup_vs_bf16": ("A first click against transformers in BF16", "x"),
     "further_click_ms": ("A further click", " ms"),
+    "tracking_speedup_vs_bf16": ("Tracking 1, 4 or 16 objects, at the least", "x"),
+    "tracking_fps_with_a_phrase": ("Tracking a phrase and 4 objects", " frames/s"),
     "extra_for_4k_ms": ("4K JPEG over 1080p", " ms"),
     "gpu_memory_gb": ("GPU memory with --max-batch 1", " GB"),
     "gpu_memory_default_gb": ("GPU memory as started", " GB"),
@@ -58,8 +62,22 @@ def lines(result: dict[str, Any]) -> Iterator[str]:
         )
         ratio = timed["median_ms"] / ours["median_ms"]
         yield f"{name:<30}{timed['median_ms']:>10.1f}{ratio:>10.2f}x   {stages}"
+    yield from _tracking(result)
     yield f"\n{_OURS_INCLUDES}"
     if baseline := next(iter(result["baselines"].values()), None):
         yield _THEIRS_INCLUDES
         if not baseline.get("same_weights", True):
             yield f"Its weights, {baseline['checkpoint']}, are not the server's."
+
+
+def _tracking(result: dict[str, Any]) -> Iterator[str]:
+    if "tracking" not in result:
+        return
+    theirs = result["baselines"].get("bf16", {}).get("tracking", {})
+    beside = f"{'transformers':>14}" if theirs else ""
+    yield f"\n{'Tracking, ms a frame':<30}{'sustained':>10}{'lone step':>11}{beside}"
+    for count in map(str, tracking.OBJECTS):
+        ours = result["tracking"][count]
+        baseline = f"{theirs[count]['median_ms']:>14.1f}" if theirs else ""
+        times = f"{ours['sustained_ms']:>10.1f}{ours['lone_step']['median_ms']:>11.1f}"
+        yield f"{count + ' objects':<30}{times}{baseline}"

@@ -2,15 +2,15 @@
 
 import logging
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, replace
 from typing import TYPE_CHECKING, Any
 
-from sam3_triton.bench import meters, scenarios
+from sam3_triton.bench import meters, scenarios, tracking
 from sam3_triton.bench.workload import Workload
 from sam3_triton.client import Client
-from sam3_triton.contract import SELECT, tasks_of
+from sam3_triton.contract import SELECT, TRACK, tasks_of
 from sam3_triton.deployment import ModelOptions
 from sam3_triton.errors import InvalidInput, require_extra
 from sam3_triton.server.launch import temporary_server
@@ -23,6 +23,8 @@ log = logging.getLogger(__name__)
 FORMAT_VERSION = 1
 BASELINES = ("bf16", "fp32", "compiled")
 Result = dict[str, Any]
+Memory = Callable[[], float | None]
+_FIRST_FRAME_SECONDS = 900.0  # the tracker loads, and may compile its kernels
 
 
 @dataclass(frozen=True)
@@ -53,8 +55,11 @@ class Plan:
 def run(plan: Plan) -> Result:
     weights = _baseline_weights(plan)  # first, so that a wrong name costs no measurements
     result: Result = {"machine": meters.describe_machine(), "images": plan.workload.name}
-    result |= _measure(plan, plan.url) if plan.url else _measure_own_servers(plan)
-    result["baselines"] = _measure_baselines(plan, weights, result["server"]) if weights else {}
+    if plan.url:
+        result |= _measure(plan, plan.url) | _measure_streams(plan, plan.url)
+    else:
+        result |= _measure_own_servers(plan)
+    result["baselines"] = _measure_baselines(plan, weights, result) if weights else {}
     return {"format_version": FORMAT_VERSION} | _headlines(result) | result
 
 
@@ -81,30 +86,43 @@ def _measure(plan: Plan, url: str) -> Result:
         }
 
 
+def _measure_streams(plan: Plan, url: str) -> Result:
+    with Client(url, timeout=_FIRST_FRAME_SECONDS) as client:
+        if plan.quick or TRACK not in client.info().tasks:
+            return {}
+        log.info("Timing streams.")
+        return {"tracking": tracking.measure(client, plan.workload, plan.fewer)}
+
+
 @contextmanager
-def _server(plan: Plan, model: ModelOptions) -> Iterator[tuple[str, Result]]:
-    """An address, and facts about the server that are complete once the block has ended."""
+def _server(plan: Plan, model: ModelOptions) -> Iterator[tuple[str, Result, Memory]]:
+    """An address, facts about the server, and a way to read the GB that it holds on a GPU."""
     idle, started = meters.gpu_memory_used(), time.perf_counter()
     with temporary_server(model, *plan.flags) as server, Client(server.grpc) as client:
-        facts: Result = {"start_seconds": round(time.perf_counter() - started, 2)}
-        yield server.grpc, facts
-        scenarios.fill_caches(client, plan.workload)
-        growth = [used - was for used, was in zip(meters.gpu_memory_used(), idle, strict=True)]
-        on_gpu = growth and client.info().device == "cuda"
-        facts["gpu_memory_gb"] = round(max(growth), 2) if on_gpu else None
+
+        def memory() -> float | None:
+            scenarios.fill_caches(client, plan.workload)
+            growth = [used - was for used, was in zip(meters.gpu_memory_used(), idle, strict=True)]
+            return round(max(growth), 2) if growth and client.info().device == "cuda" else None
+
+        yield server.grpc, {"start_seconds": round(time.perf_counter() - started, 2)}, memory
 
 
 def _measure_own_servers(plan: Plan) -> Result:
-    with _server(plan, plan.model) as (url, first):
+    with _server(plan, plan.model) as (url, facts, memory):
         result = _measure(plan, url)
-    result["first_start"] = first
+        result["first_start"] = facts | {"gpu_memory_gb": memory()}
+        result |= _measure_streams(plan, url)
+        if "tracking" in result:
+            result["tracking"]["gpu_memory_gb"] = memory()
     # These only load what the gate has passed, or are not judged by their answers.
     ungated = replace(plan.model, gate=False)
     if not plan.quick:
-        with _server(plan, plan.model) as (_, result["warm_start"]):
-            pass
-        with _server(plan, replace(ungated, max_batch=1)) as (url, result["max_batch_1"]):
+        with _server(plan, plan.model) as (_, facts, memory):
+            result["warm_start"] = facts | {"gpu_memory_gb": memory()}
+        with _server(plan, replace(ungated, max_batch=1)) as (url, facts, memory):
             _measure(replace(plan, requests=min(plan.requests, 20), seconds=1), url)
+            result["max_batch_1"] = facts | {"gpu_memory_gb": memory()}
     if plan.fast_modes:
         smaller = _measure_mode(plan, replace(ungated, size=result["server"]["size"] * 2 // 3))
         modes = result["fast_modes"] = {f"--size {smaller['size']}": smaller}
@@ -115,7 +133,7 @@ def _measure_own_servers(plan: Plan) -> Result:
 
 def _measure_mode(plan: Plan, model: ModelOptions) -> Result:
     workload = plan.workload
-    with _server(plan, model) as (url, _), Client(url) as client:
+    with _server(plan, model) as (url, *_), Client(url) as client:
         return {
             "size": client.info().size,
             "one_client": scenarios.one_client(client, workload, plan.fewer),
@@ -131,11 +149,13 @@ def _baseline_weights(plan: Plan) -> "Checkpoint | None":
     return Checkpoint.open(plan.model.checkpoint)
 
 
-def _measure_baselines(plan: Plan, weights: "Checkpoint", server: Result) -> Result:
+def _measure_baselines(plan: Plan, weights: "Checkpoint", ours: Result) -> Result:
     import torch
 
     from sam3_triton.bench import baselines
 
+    server = ours["server"]
+    timed_tasks = {SELECT, *[TRACK] * ("tracking" in ours)} & set(server["tasks"])
     same = weights.spec.fingerprint == server["fingerprint"]
     if not same:
         log.warning(
@@ -149,11 +169,9 @@ def _measure_baselines(plan: Plan, weights: "Checkpoint", server: Result) -> Res
     for kind in plan.baselines:
         log.info("Timing transformers: %s.", kind)
         try:
-            clicks = kind == "bf16" and all(
-                SELECT in tasks for tasks in (server["tasks"], tasks_of(weights.stages))
-            )
+            tasks = timed_tasks & set(tasks_of(weights.stages)) if kind == "bf16" else ()
             timed = baselines.measure(
-                kind, weights.folder, server["size"], device, plan.workload, plan.fewer, clicks
+                kind, weights.folder, server["size"], device, plan.workload, plan.fewer, tasks
             )
         except RuntimeError as error:  # no compiler, or no memory left beside a server
             log.warning("The %s baseline failed, and is left out: %s", kind, error)
@@ -179,6 +197,12 @@ def _headlines(result: Result) -> Result:
             return None
         return round((get(first, "median_ms") - get(second, "median_ms")) / steps, 2)
 
+    speedups = [
+        ratio(
+            get("baselines", "bf16", "tracking", x, "median_ms"), get("tracking", x, "sustained_ms")
+        )
+        for x in map(str, tracking.OBJECTS)
+    ]
     median, model = get("one_client", "median_ms"), get("one_client", "stages_ms", "model")
     return {
         "speedup_vs_bf16": ratio(get("baselines", "bf16", "median_ms"), median),
@@ -192,6 +216,8 @@ def _headlines(result: Result) -> Result:
             get("baselines", "bf16", "first_click", "median_ms"), get("first_click", "median_ms")
         ),
         "further_click_ms": get("further_click", "cached") and get("further_click", "median_ms"),
+        "tracking_speedup_vs_bf16": min(filter(None, speedups), default=None),
+        "tracking_fps_with_a_phrase": ratio(1000, get("tracking", "phrase", "sustained_ms")),
         "extra_for_4k_ms": gap("jpeg_4k", "jpeg_1080p"),
         "gpu_memory_gb": get("max_batch_1", "gpu_memory_gb"),
         "gpu_memory_default_gb": get("first_start", "gpu_memory_gb"),
