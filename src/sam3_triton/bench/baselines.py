@@ -76,6 +76,13 @@ class Baseline:
         from transformers import Sam3TrackerVideoInferenceSession
 
         image, pixels = self._prepare(file)
+        if (
+            tracker.mem_dim == tracker.hidden_dim
+        ):  # then it forgets to drop its pointers' spare axis
+            process = type(tracker)._process_object_pointers
+            tracker._process_object_pointers = lambda ages, pointers, *rest: process(
+                tracker, ages, [pointer.flatten(1) for pointer in pointers], *rest
+            )
         places = [self._device] * 3
         session = Sam3TrackerVideoInferenceSession(None, *image.size[::-1], *places, self._dtype)
         labels = torch.ones(1, 1, 1, dtype=torch.int32, device=self._device)

@@ -71,7 +71,14 @@ def _turn_queries(
     token = top + tl.arange(0, ROWS)[:, None]
     q += (tl.program_id(1) * TOKENS + token) * WIDTH + tl.arange(0, WIDTH)[None, :]
     tile = turn(
-        tl.load(q, token < TOKENS).to(tl.float32), cos, sin, top, 0, WIDTH, TOKENS, WIDTH // 2
+        tl.load(q, token < TOKENS).to(tl.float32),
+        cos,
+        sin,
+        top,
+        tl.zeros([], tl.int32),
+        WIDTH,
+        TOKENS,
+        WIDTH // 2,
     )
     tl.store(q, tile.to(q.dtype.element_ty), token < TOKENS)
 
@@ -102,7 +109,7 @@ def _make_keys(
         placed += tl.load(times + slot * NARROW + inner)[None, :]
         projection = tl.load(weight + outer * NARROW + inner[:, None])
         tile = tl.dot(placed.to(projection.dtype), projection) + tl.load(bias + outer)
-        tile = turn(tile, cos, sin, top, 0, WIDTH, TOKENS, WIDTH // 2)
+        tile = turn(tile, cos, sin, top, tl.zeros([], tl.int32), WIDTH, TOKENS, WIDTH // 2)
         tl.store(keys + (slot * TOKENS + token) * WIDTH + outer, tile.to(projection.dtype), inside)
 
 
@@ -141,8 +148,8 @@ def _attend(
             top, total, mixed = mix(last, rest, top, total, mixed, SCALE)
         query = first + tl.arange(0, QUERIES)
         row, inside = slot * TOKENS + query, query < TOKENS
-        parts += row[:, None] * NARROW + tl.arange(0, NARROW)[None, :]
-        tl.store(parts, mixed / total[:, None], inside[:, None])
+        at = row[:, None] * NARROW + tl.arange(0, NARROW)[None, :]
+        tl.store(parts + at, mixed / total[:, None], inside[:, None])
         tl.store(scales + row, top + tl.log2(total), inside)
 
 

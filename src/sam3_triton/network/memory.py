@@ -97,7 +97,7 @@ def recall(x: Tensor, past: Past, q: Linear, k: Linear, cos: Tensor, sin: Tensor
     The values are the narrow memories themselves: projecting their mixture afterwards is exact.
     """
     tracks, tokens = past.memories.shape[0], past.memories.shape[2]
-    asking = ops.turned(q(x), cos, sin).expand(tracks, -1, -1)
+    asking = ops.turned(q(x), cos, sin).expand(tracks, -1, -1).contiguous()  # for cuDNN
     placed = past.memories.float() + past.places + past.times[:, :, None]
     keys = torch.cat([ops.turned(k(placed), cos, sin).flatten(1, 2), k(past.timed_pointers)], 1)
     values = torch.cat([past.memories.flatten(1, 2), past.pointers], 1)
