@@ -1,5 +1,6 @@
 """Which ONNX files a checkpoint needs, and exporting those that are not current."""
 
+import gc
 import logging
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
@@ -105,6 +106,7 @@ def write_graphs(bundle: Bundle, device: str) -> None:
     """The child process's part."""
     from sam3_triton.export.tracing import export_graph
 
+    gc.freeze()  # or each collection would walk through all that PyTorch has imported
     assert bundle.weights is not None
     checkpoint = Checkpoint.at(bundle.weights, bundle.spec.image_size)
     for graph in bundle.graphs.values():

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 import torch
+import torch.fx.config
 from torch import Tensor, nn
 
 from sam3_triton.artifacts.manifest import WHOLE
@@ -111,6 +112,7 @@ def _trace(
     )
     for name in ("torch.onnx", "onnxscript"):
         logging.getLogger(name).setLevel(logging.ERROR)
+    torch.fx.config.do_not_emit_stack_traces = True  # they take a tenth of the time
     with warnings.catch_warnings(action="ignore"):  # about the exporter's own internals
         program = torch.onnx.export(
             module,
