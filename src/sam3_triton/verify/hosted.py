@@ -6,12 +6,13 @@ import socket
 import subprocess
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from sam3_triton.artifacts import configs
 from sam3_triton.artifacts.toolkit import find_toolkit
+from sam3_triton.contract import TRACKING
 from sam3_triton.deployment import Deployment
 from sam3_triton.errors import SetupError
 from sam3_triton.host.child import die_with_parent
@@ -19,6 +20,7 @@ from sam3_triton.host.failures import failing, failure
 from sam3_triton.host.ports import free_ports
 from sam3_triton.runners import Runner, open_runner
 from sam3_triton.runners.grpc import GrpcModels
+from sam3_triton.runners.on_demand import OnDemand
 
 _LOAD_TIMEOUT = 600.0
 
@@ -31,9 +33,18 @@ def opened(deployment: Deployment) -> Iterator[Runner]:
             remote.spec = deployment.spec
             yield remote
     else:
-        with failing("loading the model"):
-            runner = open_runner(deployment, names)
-        yield runner
+        yield _load(deployment, names)
+
+
+def _load(deployment: Deployment, names: Sequence[str]) -> Runner:
+    """The tracker loads apart, as it does when serving, so that a failure names it."""
+    with failing("loading the model"):
+        usual = open_runner(deployment, [name for name in names if name not in TRACKING])
+    if set(names).isdisjoint(TRACKING):
+        return usual
+    with failing(f"loading {', '.join(TRACKING)}"):
+        tracker = open_runner(deployment, TRACKING)
+    return OnDemand(usual, TRACKING, lambda: tracker)
 
 
 @contextmanager

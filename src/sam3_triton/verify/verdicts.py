@@ -24,7 +24,7 @@ _SOURCES = (
     "network/*.py",
     "kernels/*.py",
     "kernels/*.cu",
-    "runners/*.py",
+    "runners/**/*.py",
     "pipeline/**/*.py",
     "streams/*.py",
     "export/*.py",
