@@ -1,12 +1,12 @@
 """The full-size click decoder against transformers, with SAM 2.1's weights on photographs."""
 
 from dataclasses import replace
-from pathlib import Path
 
 import onnxruntime
 import pytest
 import torch
 from PIL import Image
+from support import sam2
 from support.scenes import shared
 
 from sam3_triton import Box, Point
@@ -23,7 +23,6 @@ from sam3_triton.verify.report import BOUNDS
 
 pytestmark = pytest.mark.slow
 
-SAM2 = "facebook/sam2.1-hiera-tiny"  # its tensors have the names and shapes of SAM 3's tracker
 SPEC = ModelSpec(image_size=1024, grid=64)
 PHOTOGRAPHS = {
     "coffee.jpg": [
@@ -36,13 +35,8 @@ PHOTOGRAPHS = {
 
 @pytest.fixture(scope="module")
 def folder():
-    from huggingface_hub import snapshot_download
-
     shared("images", "photos")
-    try:
-        return Path(snapshot_download(SAM2, allow_patterns=["config.json", "model.safetensors"]))
-    except OSError:
-        pytest.skip(f"{SAM2} cannot be downloaded")
+    return sam2.download()
 
 
 @pytest.fixture(scope="module")
