@@ -99,6 +99,8 @@ class SetupError(Sam3Error):
 class RuntimeFailed(SetupError):
     """A runtime could not build, load or run the model on this machine. Another one may."""
 
+    stage = ""  # the one that it failed on, where that is known
+
 
 class OutOfMemory(RuntimeFailed):
     """The GPU's, or the host's."""

@@ -42,6 +42,16 @@ def ending(status: int) -> str:
 
 
 @contextmanager
+def failing_on(stage: str, doing: str) -> Iterator[None]:
+    try:
+        with failing(doing):
+            yield
+    except RuntimeFailed as error:
+        error.stage = stage
+        raise
+
+
+@contextmanager
 def failing(doing: str) -> Iterator[None]:
     """Whatever goes wrong in the block, but for the user's own input, is the runtime's failure."""
     try:
