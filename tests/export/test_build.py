@@ -25,7 +25,7 @@ from tritonclient.grpc.model_config_pb2 import ModelConfig
 
 from sam3_triton.artifacts.configs import stage_config
 from sam3_triton.artifacts.toolkit import Toolkit
-from sam3_triton.contract import DECODER, DETECTOR, STAGES, TEXT, VISION
+from sam3_triton.contract import DECODER, DETECTOR, MEMORY_ATTENTION, STAGES, TEXT, VISION
 from sam3_triton.deployment import ModelOptions
 from sam3_triton.errors import CheckpointError, InvalidInput, SetupError
 from sam3_triton.export import folders, plans
@@ -37,6 +37,7 @@ from sam3_triton.verify.report import Check, Report
 pytest.importorskip("tensorrt_rtx_bindings")
 
 DEMO = ("build", "--checkpoint", "demo", "--no-gate")
+FRONTS = ("pipeline", "tracker")
 
 
 def manifest_of(folder):
@@ -70,7 +71,7 @@ def test_all_stages_build_into_a_repository(sam3, tmp_path, precision):
     graphs = exported(precision).files
     done = sam3(*DEMO, "--output-dir", tmp_path, *["--precision", "fp32"] * (precision == "fp32"))
     assert "These plans have not been run" in done.err
-    assert {path.name for path in tmp_path.iterdir() if path.is_dir()} == {*STAGES, "pipeline"}
+    assert {path.name for path in tmp_path.iterdir() if path.is_dir()} == {*STAGES, *FRONTS}
     manifest = manifest_of(tmp_path)
     assert (manifest["format"], manifest["model"]["name"]) == (1, "demo")
     for stage in STAGES:
@@ -83,6 +84,8 @@ def test_all_stages_build_into_a_repository(sam3, tmp_path, precision):
         largest = recipe["profiles"][config.input[0].name][2][0]
         assert config.max_batch_size == (largest if stage in (VISION, TEXT) else 0)
     assert manifest["graphs"][DECODER]["recipe"]["profiles"]["mask_ranks"] == [[1], [30], [30]]
+    memories = manifest["graphs"][MEMORY_ATTENTION]["recipe"]["profiles"]["memory_ages"]
+    assert memories == [[1, 1], [4, 10], [16, 10]]
 
 
 @pytest.mark.slow
@@ -109,7 +112,7 @@ def test_what_is_current_is_skipped_even_with_an_empty_cache(sam3, own_build, mo
     monkeypatch.setenv("SAM3_CACHE", str(own_build.parent / "empty"))
     before = [path.stat().st_mtime_ns for path in own_build.glob("*/1/model.plan")]
     said = sam3(*DEMO, "--output-dir", own_build).err
-    assert said.count("is current") == 6 and "Building" not in said and "Exporting" not in said
+    assert said.count("is current") == 9 and "Building" not in said and "Exporting" not in said
     assert [path.stat().st_mtime_ns for path in own_build.glob("*/1/model.plan")] == before
 
 
@@ -130,7 +133,7 @@ def test_a_stale_plan_is_replaced_with_the_reason(sam3, own_build, field, value,
     manifest["graphs"][TEXT]["recipe"][field] = value
     (own_build / "sam3-build.json").write_text(json.dumps(manifest))
     said = sam3(*DEMO, "--output-dir", own_build).err
-    assert f"Replacing {TEXT}: {reason}" in said and said.count("is current") == 5
+    assert f"Replacing {TEXT}: {reason}" in said and said.count("is current") == 8
     assert manifest_of(own_build) == manifest_of(build_folder())
 
 
@@ -197,6 +200,14 @@ def test_a_foreign_plan_is_never_served(own_build, pretend_gpu):
         materials.materialise(ModelOptions(str(own_build)))
 
 
+def test_a_damaged_plan_of_the_tracker_leaves_the_other_tasks(own_build, pretend_gpu):
+    manifest = manifest_of(own_build)
+    manifest["graphs"][MEMORY_ATTENTION]["source"] = str(own_build / "gone")
+    (own_build / "sam3-build.json").write_text(json.dumps(manifest))
+    (own_build / MEMORY_ATTENTION / "1/model.plan").unlink()
+    assert materials.materialise(ModelOptions(str(own_build))).tasks == ("detect", "select")
+
+
 def test_the_folder_gets_what_the_gate_settles_on(sam3, tmp_path, pretend_gpu, monkeypatch):
     def judge(model):
         failed = TEXT if model.precisions[TEXT] != right else None
@@ -208,7 +219,7 @@ def test_the_folder_gets_what_the_gate_settles_on(sam3, tmp_path, pretend_gpu, m
     monkeypatch.setattr(gate, "gate", judge)
     right = "fp32"
     listed = sam3(*DEMO[:3], "--output-dir", tmp_path / "a").out
-    assert [line[:4] for line in listed.splitlines()] == ["fp16", "fp32", *["fp16"] * 4]
+    assert [line[:4] for line in listed.splitlines()] == ["fp16", "fp32", *["fp16"] * 7]
     assert (tmp_path / "a" / "sam3-reference.safetensors").is_file()
     right = "none"
     assert "has refused" in sam3(*DEMO[:3], "--output-dir", tmp_path / "b", status=1).err

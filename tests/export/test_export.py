@@ -18,7 +18,7 @@ from support.scenes import ROOT, SCENE
 
 from sam3_triton.contract import DECODER, STAGES, TEXT, VISION, stage_specs
 from sam3_triton.deployment import ModelOptions
-from sam3_triton.errors import CheckpointError
+from sam3_triton.errors import CheckpointError, Unsupported
 from sam3_triton.local import load
 from sam3_triton.pipeline.mask_rle import encode_masks
 from sam3_triton.pipeline.preprocess import to_model_input
@@ -97,7 +97,7 @@ def test_export_fills_a_folder_and_mends_only_what_is_stale(sam3, tmp_path):
     exported("fp32"), exported("fp16")
     folder = tmp_path / "a b" / "é"
     command = ("export", *DEMO, "--output-dir", folder)
-    assert len(sam3(*command).out.splitlines()) == 6
+    assert len(sam3(*command).out.splitlines()) == len(STAGES)
     names = {f"{stage}.onnx" for stage in STAGES} | {"tokenizer.json", "sam3-export.json"}
     names.add("sam3-reference.safetensors")
     assert {path.name for path in folder.iterdir()} == names
@@ -107,14 +107,14 @@ def test_export_fills_a_folder_and_mends_only_what_is_stale(sam3, tmp_path):
     (folder / "decoder.onnx").write_bytes(whole[:1000])
     (folder / ".partial-0123abcd.onnx").write_bytes(whole[:10])
     said = sam3(*command).err
-    assert said.count("is current") == 5 and "decoder.onnx was cut short or changed" in said
+    assert said.count("is current") == 8 and "decoder.onnx was cut short or changed" in said
     assert (folder / "decoder.onnx").read_bytes() == whole
     assert {path.name for path in folder.iterdir()} == names
 
     said = sam3(*command, "--precision", "fp16", "--stage", "Text, vision-encoder").err
     assert said.count("the precision changed from fp32 to fp16") == 2
     mixed = materialise(ModelOptions(str(folder), device="cpu"))
-    assert list(mixed.precisions.values()) == ["fp16", "fp16", *["fp32"] * 4]
+    assert list(mixed.precisions.values()) == ["fp16", "fp16", *["fp32"] * 7]
 
 
 @pytest.mark.parametrize("change", ["an earlier vision stage", "another model's clicks", "bare"])
@@ -129,6 +129,8 @@ def test_click_stages_are_used_only_where_they_fit(own_export, change):
     model = load(own_export, device="cpu", gate=False)
     assert len(model.segment(SCENE, "ring")) == 3
     assert ("select" in model.info().tasks) == (change == "bare")
+    with pytest.raises(Unsupported, match=r"cannot track: it lacks .*memory-attention"):
+        model.track("ring")
 
 
 @pytest.mark.slow

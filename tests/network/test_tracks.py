@@ -22,19 +22,20 @@ from sam3_triton.verify.report import BOUNDS, bounds_for
 from sam3_triton.verify.samples import Sample
 from sam3_triton.verify.track_reference import VideoRunner
 
-FRAMES, SIZE, WINDOW = 30, 1024, (440, 340)
+FRAMES, WINDOW = 30, (440, 340)
+SIZES = {"cuda": 1024, "cpu": 512}  # the same weights; 1024 px would take a core half an hour
 # On the first frame: the coffee, the spoon, and the cup by a box.
 OBJECTS = [(Point(290, 140),), (Point(355, 280), Point(400, 110)), (Box(170, 15, 245, 290),)]
 MEAN, DEVIATION = torch.tensor([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]])[..., None, None]
 ON_CPU, ON_GPU = pytest.mark.slow, pytest.mark.gpu
 
 
-@pytest.fixture(scope="module")
-def parts(tmp_path_factory):
+@pytest.fixture
+def parts(tmp_path, device):
     folder, photograph = sam2.find()
-    model = sam2.reference(folder)
-    sam2.save_as_sam3(model, ours := tmp_path_factory.mktemp("sam2"))
-    return model, Checkpoint.open(ours), Image.open(photograph).convert("RGB")
+    model = sam2.reference(folder, SIZES[device])
+    sam2.save_as_sam3(model, tmp_path)
+    return model.to(device), Checkpoint.open(tmp_path), Image.open(photograph).convert("RGB")
 
 
 def deployed(checkpoint, runtime, precision, device):
@@ -47,7 +48,7 @@ def deployed(checkpoint, runtime, precision, device):
 
 
 def pixels_of(image, device):
-    return (((model_input(image, SIZE) + 1) / 2 - MEAN) / DEVIATION).to(device)
+    return (((model_input(image, SIZES[device]) + 1) / 2 - MEAN) / DEVIATION).to(device)
 
 
 def as_neck(levels):
@@ -67,7 +68,7 @@ def their_session(objects, device):
             for x in hints
         ]
         table = torch.tensor(rows, dtype=torch.float32).view(1, 1, -1, 3)
-        points = table[..., :2] / torch.tensor(WINDOW) * SIZE
+        points = table[..., :2] / torch.tensor(WINDOW) * SIZES[device]
         inputs = {"point_coords": points, "point_labels": table[..., 2].int()}
         session.add_point_inputs(session.obj_id_to_idx(number), 0, inputs)
     session.obj_with_new_inputs = list(range(len(objects)))
@@ -77,13 +78,13 @@ def their_session(objects, device):
 @pytest.mark.parametrize("precision", ["fp32", "fp16"])
 @pytest.mark.parametrize(
     ("device", "count"),
-    [pytest.param("cpu", 1, marks=ON_CPU), pytest.param("cuda", 3, marks=ON_GPU)],
+    [pytest.param("cpu", 2, marks=ON_CPU), pytest.param("cuda", 3, marks=ON_GPU)],
 )
 @torch.no_grad()
 def test_clicked_objects_are_followed_through_a_pan(parts, device, count, precision):
     model, checkpoint, photograph = parts
     runner = open_runner(deployed(checkpoint, "torch", precision, device), TRACKING)
-    model, objects, rules = model.to(device), OBJECTS[:count], checkpoint.spec.tracker
+    objects, rules = OBJECTS[:count], checkpoint.spec.tracker
     session, pasts, ious, centres = their_session(objects, device), [()] * count, [], []
     for number in range(FRAMES):
         left, top = 5 * number, 2 * number
@@ -125,7 +126,7 @@ def test_clicked_objects_are_followed_through_a_pan(parts, device, count, precis
 @torch.no_grad()
 def test_the_gate_passes_each_stage(parts, runtime, device, precision):
     model, checkpoint, photograph = parts
-    model, deployment = model.to(device), deployed(checkpoint, runtime, precision, device)
+    deployment = deployed(checkpoint, runtime, precision, device)
 
     def neck(image):
         levels = model.get_image_features(pixels_of(image, device)[None]).fpn_hidden_states

@@ -28,13 +28,17 @@ GB = 1 << 30
 @pytest.fixture
 def builds(monkeypatch):
     """Lists what is built. `builds.fail` gives the error for a build, if there is to be one."""
-    seen = SimpleNamespace(made=[], fail=lambda options: None)
+    seen = SimpleNamespace(made=[], fail=lambda options: None, fail_tracker=False)
 
-    def build(options, safer):
+    def build(options, safer, without):
         seen.made.append(options.runtime)
         if error := seen.fail(options):
             raise error
-        return materials.materialise(replace(options, runtime="torch", device="cpu"), safer)
+        if seen.fail_tracker and "track" not in without:
+            with failures.failing_on("memory-attention", "the build"):
+                raise KeyError("x")
+        plain = replace(options, runtime="torch", device="cpu")
+        return materials.materialise(plain, safer, without)
 
     monkeypatch.setattr(prepare, "materialise", build)
     return seen
@@ -111,6 +115,13 @@ def test_too_little_memory_for_a_batch_leaves_one_image_at_a_time(builds):
     builds.fail = lambda options: options.max_batch > 1 and OutOfMemory("full")
     assert prepare.prepare(ONNX).max_batch == 1
     assert builds.made == ["onnx", "torch", "torch"]
+
+
+def test_a_tracker_that_fails_in_every_runtime_is_left_out(builds):
+    builds.fail_tracker = True
+    for _ in range(2):
+        assert prepare.prepare(ONNX).tasks == ("detect", "select")
+    assert builds.made == ["onnx", "torch", "torch", "torch"]
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,7 @@ import onnx
 import pytest
 from support.exports import export_folder, exported
 
-from sam3_triton.contract import DECODER, STAGES, TEXT
+from sam3_triton.contract import DECODER, MEMORY_ENCODER, STAGES, TEXT, TRACKING
 from sam3_triton.deployment import ModelOptions
 from sam3_triton.errors import CheckpointError, InvalidInput, SetupError
 from sam3_triton.export import onnx_files
@@ -63,12 +63,44 @@ def test_an_export_folder_needs_no_weights(own_export):
     }
 
 
-def test_our_files_work_without_their_manifest(tmp_path):
+def test_our_files_work_without_their_manifest(said, tmp_path):
     folder = shutil.copytree(export_folder("fp16"), tmp_path / "copied")
     (folder / "sam3-export.json").unlink()
     deployment = opened(folder)
     assert (deployment.precision, deployment.published) == ("fp16", False)
     assert (deployment.spec.image_size, deployment.spec.queries) == (252, 30)
+    assert deployment.tasks == ("detect", "select") and "cannot track: its settings" in said.text
+
+
+def test_a_damaged_tracker_leaves_the_other_tasks(said, own_export):
+    (own_export / f"{MEMORY_ENCODER}.onnx").write_bytes(b"")
+    assert opened(own_export).tasks == ("detect", "select")
+    assert "cannot track" in said.text and "memory-encoder.onnx is cut short" in said.text
+
+
+def test_a_cached_export_from_before_the_tracker_gains_only_its_stages(monkeypatch, tmp_path):
+    sound = export_folder()
+    monkeypatch.setenv("SAM3_CACHE", str(tmp_path))
+    folder = shutil.copytree(sound, tmp_path / "exports" / sound.name)
+    manifest = json.loads((folder / "sam3-export.json").read_text())
+    del manifest["model"]["tracker"]
+    for stage in TRACKING:
+        del manifest["graphs"][stage]
+        (folder / f"{stage}.onnx").unlink()
+    (folder / "sam3-export.json").write_text(json.dumps(manifest))
+    assert opened(folder).tasks == ("detect", "select")
+
+    traced = []
+
+    def copy(checkpoint, graph, device):
+        traced.append(graph.name)
+        shutil.copy(sound / graph.path.name, graph.path)
+        return []
+
+    monkeypatch.setattr("sam3_triton.export.tracing.export_graph", copy)
+    monkeypatch.setattr(onnx_files, "run_in_child", lambda _, function, *job: function(*job))
+    assert opened("demo", runtime="onnx").tasks == opened(folder).tasks == exported().tasks
+    assert traced == list(TRACKING) and opened(folder).spec == exported().spec
 
 
 def test_a_manifest_saved_by_an_editor_or_with_new_fields_is_read(own_export):

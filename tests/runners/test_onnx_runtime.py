@@ -8,9 +8,18 @@ import pytest
 import torch
 from support.exports import export_folder, exported
 from support.scenes import CASES, FP16, FP32, ask, assert_matches
+from support.tracks import TRUTH, check_clip
 
 from sam3_triton.artifacts.tensors import shape_of
-from sam3_triton.contract import DECODER, DETECTOR, VISION, axis_ranges, stage_specs
+from sam3_triton.contract import (
+    DECODER,
+    DETECTOR,
+    MEMORY_ATTENTION,
+    TRACKING,
+    VISION,
+    axis_ranges,
+    stage_specs,
+)
 from sam3_triton.errors import SetupError
 from sam3_triton.local import load
 from sam3_triton.runners import onnx, open_runner
@@ -27,13 +36,14 @@ def inputs_at(stage, bound):
     generator, inputs = torch.Generator().manual_seed(0), {}
     for tensor in stage_specs(spec)[stage].inputs:
         noise = torch.rand(shape_of(tensor, sizes), generator=generator)
-        top = {"input_ids": 500, "mask_ranks": spec.queries}.get(tensor.name, 2)
+        top = {"input_ids": 500, "mask_ranks": spec.queries, "track_kinds": 3}.get(tensor.name, 2)
         inputs[tensor.name] = noise if "float" in tensor.dtype else (noise * top).long()
-    return {name: x.bool() if name == "prompt_mask" else x for name, x in inputs.items()}
+        inputs[tensor.name] = inputs[tensor.name].to(getattr(torch, tensor.dtype))
+    return inputs
 
 
 @pytest.mark.parametrize("bound", ["min", "max"])
-@pytest.mark.parametrize("stage", DETECTOR)
+@pytest.mark.parametrize("stage", [*DETECTOR, *TRACKING])
 def test_each_stage_equals_pytorch_at_both_ends_of_its_profile(runners, stage, bound):
     inputs = inputs_at(stage, bound)
     got, wanted = (runner.run(stage, inputs) for runner in runners)
@@ -48,7 +58,13 @@ def test_an_export_folder_gives_the_reference_answers(precision, bounds):
         assert_matches(ask(model, case), case, **bounds)
 
 
-@pytest.mark.parametrize("stage", [VISION, DECODER])
+@pytest.mark.slow
+@pytest.mark.parametrize("name", TRUTH)
+def test_an_fp16_export_follows_the_clips(name):
+    check_clip(load(str(export_folder("fp16")), device="cpu", gate=False), name)
+
+
+@pytest.mark.parametrize("stage", [VISION, DECODER, MEMORY_ATTENTION])
 def test_a_batch_too_large_for_memory_goes_in_slices(runners, stage, monkeypatch):
     inputs = inputs_at(stage, "max")
     wanted = runners[0].run(stage, inputs)

@@ -7,6 +7,7 @@ from unittest.mock import MagicMock, create_autospec
 
 import pytest
 import torch
+from support import tracks
 from support.clicks import check_all_clicks
 from support.exports import built, exported
 from support.scenes import CASES, FP16, ask, assert_matches
@@ -74,6 +75,9 @@ def test_buffers_reach_the_plans_and_come_back(on_cpu):
     for case in CASES[:8]:
         assert_matches(ask(model, case), case, **FP16)
     check_all_clicks(model, threads=1)
+    with model.track() as stream:
+        first, *_, last = stream.steps(tracks.few_steps())
+    tracks.assert_same_objects(first, last, "drift", (0, 6))
 
 
 def test_a_plan_with_other_shapes_is_not_run(on_cpu):
@@ -99,3 +103,4 @@ def test_real_plans_give_the_reference_answers():
     for case in CASES:
         assert_matches(ask(model, case), case, **FP16)
     check_all_clicks(model)
+    tracks.check_clip(model, "meet")

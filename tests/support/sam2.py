@@ -54,24 +54,28 @@ def pack(folder):
         shutil.copyfile(path, folder / path.name)
 
 
-def reference(folder):
+def reference(folder, size):
     from transformers import Sam2VideoConfig, Sam2VideoModel
 
-    model = Sam2VideoModel(Sam2VideoConfig.from_pretrained(folder))
+    config = Sam2VideoConfig.from_pretrained(folder)
+    config.image_size = config.prompt_encoder_config.image_size = size
+    config.vision_config.backbone_feature_sizes = [[size // step] * 2 for step in (4, 8, 16)]
+    config.memory_attention_rope_feat_sizes = [size // 16] * 2
+    model = Sam2VideoModel(config)
     stored = load_file(folder / "model.safetensors")
     model.load_state_dict({x: stored[x] * stored.get(x + SCALE, 1) for x in model.state_dict()})
     return model.eval()
 
 
 def save_as_sam3(model, folder):
-    """A checkpoint that has only the tracker, at SAM 2's 1024 px."""
+    """A checkpoint that has only the tracker."""
     tensors = {
         f"tracker_model.{name}": tensor.clone()
         for name, tensor in model.state_dict().items()
         if not name.startswith(ENCODER)
     }
     save_file(tensors, folder / "model.safetensors")
-    vision = {"backbone_config": {"image_size": 1024, "patch_size": 16}}
+    vision = {"backbone_config": {"image_size": model.image_size, "patch_size": 16}}
     (folder / "config.json").write_text(json.dumps({"model_type": "sam3", "vision_config": vision}))
     shutil.copyfile(demo.CHECKPOINT / "tokenizer.json", folder / "tokenizer.json")
 

@@ -69,7 +69,7 @@ def test_a_server_is_compared_by_its_detections(verify, server):
     code, out, _ = verify("--url", server.http, "--json", *ON_CPU)
     report = json.loads(out)
     assert (code, report["verdict"]) == (0, "passed")
-    assert {check["stage"] for check in report["checks"]} == {"detections", "selections"}
+    assert {check["stage"] for check in report["checks"]} == {"detections", "selections", "tracks"}
 
 
 def test_a_server_whose_weights_are_not_here_is_unverified(verify, server, monkeypatch, tmp_path):
@@ -85,12 +85,13 @@ def test_a_split_server_with_other_weights_fails_at_the_stage_that_differs(
     verify, split_server, tmp_path
 ):
     name = "detector_model.geometry_encoder.output_layer_norm.weight"
-    other = changed_demo(tmp_path / "other", lambda tensors: tensors[name].mul_(1.5))
+    names = name, "tracker_model.memory_attention.layer_norm.weight"
+    other = changed_demo(tmp_path / "other", lambda tensors: [tensors[x].mul_(1.5) for x in names])
     code, out, _ = verify("--url", split_server.grpc, "--reference", other, "--json", *ON_CPU)
     report = json.loads(out)
     assert (code, report["verdict"], report["diverges"]) == (1, "failed", "geometry-encoder")
     stages = {check["stage"] for check in report["checks"] if check["passed"]}
-    assert stages >= set(STAGES) - {"geometry-encoder"}
+    assert set(STAGES) - stages == {"geometry-encoder", "memory-attention"}
     assert "Nothing shows that demo was made from" in report["notes"][0]
 
 

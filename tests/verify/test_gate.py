@@ -11,7 +11,18 @@ import pytest
 from support.exports import export_folder, exported
 from support.faulty import BY_BATCH, corrupt
 
-from sam3_triton.contract import CLICK_DECODER, CLICK_NECK, DECODER, GEOMETRY, STAGES, TEXT, VISION
+from sam3_triton.contract import (
+    CLICK_DECODER,
+    CLICK_NECK,
+    DECODER,
+    DETECTOR,
+    GEOMETRY,
+    MEMORY_ATTENTION,
+    MEMORY_ENCODER,
+    STAGES,
+    TEXT,
+    VISION,
+)
 from sam3_triton.deployment import ModelOptions
 from sam3_triton.errors import SetupError
 from sam3_triton.host.gpus import Driver, Gpu
@@ -31,8 +42,8 @@ def spoil(monkeypatch, tmp_path, stage, output, factor, precisions=("fp16",)):
         for name in precisions
     }
 
-    def faulty(options, safer):
-        model = materialise(options, safer)
+    def faulty(*asked):
+        model = materialise(*asked)
         file = model.runtime == "onnx" and files.get(model.precisions[stage])
         return replace(model, files=model.files | {stage: file}) if file else model
 
@@ -63,6 +74,7 @@ print(prepare({HALF!r}).verdict, prepare({HALF!r}).verdict, "transformers" in sy
         (VISION, "fpn_feat_0", BY_BATCH, "vision-encoder (batch 4): error of fpn_feat_0 is 3"),
         (DECODER, "pred_masks", np.nan, "decoder (batch 1): pred_masks holds NaN or infinity"),
         (CLICK_DECODER, "click_masks", BY_BATCH, "click-decoder (batch 8): error of click_masks"),
+        (MEMORY_ATTENTION, "track_features", BY_BATCH, "memory-attention (batch 16): error of"),
     ],
 )
 def test_a_faulty_stage_steps_down_to_fp32(
@@ -98,11 +110,20 @@ def test_a_folder_without_weights_is_unverified_or_refused(quick, said, tmp_path
     assert gate.prepare(replace(options, gate=False)).verdict == ""
 
 
-def test_a_fault_in_clicks_alone_leaves_detection(quick, said, tmp_path):
+@pytest.mark.parametrize(
+    ("stage", "output", "tasks", "words"),
+    [
+        (CLICK_NECK, "click_feat_0", ("detect",), "detection alone: it cannot select or track"),
+        (MEMORY_ENCODER, "memory", ("detect", "select"), "detection and clicks alone"),
+    ],
+)
+def test_a_fault_takes_only_the_tasks_that_need_its_stage(
+    quick, said, tmp_path, stage, output, tasks, words
+):
     folder = shutil.copytree(export_folder("fp16"), tmp_path / "export")
-    corrupt(*[folder / f"{CLICK_NECK}.onnx"] * 2, "click_feat_0", np.inf)
+    corrupt(*[folder / f"{stage}.onnx"] * 2, output, np.inf)
     model = gate.prepare(ModelOptions(str(folder), device="cpu", max_batch=1))
-    assert model.tasks == ("detect",) and "STEPPING DOWN to detection alone" in said.text
+    assert model.tasks == tasks and f"STEPPING DOWN to {words}" in said.text
 
 
 def test_fp32_needs_no_gate(quick):
@@ -129,7 +150,7 @@ def test_fp8_steps_down_to_fp16(monkeypatch):
     monkeypatch.setattr(
         gate,
         "materialise",
-        lambda options, safer: replace(
+        lambda options, safer, _: replace(
             materialise(replace(options, precision="fp16"), safer), fp8=options.precision == "fp8"
         ),
     )
@@ -142,11 +163,11 @@ def test_errors_that_only_add_up_widen_the_worst_stage_first_and_the_ladder_ends
     with pytest.raises(SetupError, match="nothing safer is left"):
         gate.prepare(replace(HALF, runtime="torch"))
     assert (len(tried), tried[1]) == (5, "torch fp16 (decoder fp32)")
-    assert tried[-1] == "torch fp32 (click-neck fp16, click-decoder fp16)"
+    assert [stage for stage in STAGES if f"{stage} fp32" in tried[-1]] == list(DETECTOR)
 
 
 def test_torch_in_fp16_comes_before_tensorrt_in_fp32(monkeypatch):
-    def pretend(options, safer):
+    def pretend(options, safer, without):
         return replace(
             materialise(replace(options, runtime="torch"), safer), runtime=options.runtime
         )

@@ -65,6 +65,13 @@ def test_stored_answers_judge_clicks_too(quick, folder, stage, output, factor, m
     assert ("selections", measure) in failures and {x[0] for x in failures} == {"selections"}
 
 
+def test_stored_answers_judge_the_tracker_and_only_tracking_is_lost(quick, said, folder):
+    corrupt(*[folder / "memory-encoder.onnx"] * 2, "memory", -1)
+    model = prepare(replace(HALF, checkpoint=str(folder)))
+    assert (model.tasks, model.verdict) == (("detect", "select"), "passed")
+    assert "first diverges in tracks" in said.text
+
+
 def test_an_export_is_verified_by_the_answers_that_it_carries(verify, folder):
     assert (folder / ANSWERS).stat().st_size < 3e6
     code, out, _ = verify("--checkpoint", folder, "--max-batch=1", "--device=cpu", "--json")

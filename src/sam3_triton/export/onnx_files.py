@@ -14,7 +14,7 @@ from sam3_triton.export.bundle import Bundle, Graph, writing
 from sam3_triton.host import files
 from sam3_triton.host.cache import cache_dir, hold
 from sam3_triton.host.child import run_in_child
-from sam3_triton.host.failures import failing
+from sam3_triton.host.failures import failing, failing_on
 from sam3_triton.network.checkpoint import Checkpoint
 
 log = logging.getLogger(__name__)
@@ -111,7 +111,8 @@ def write_graphs(bundle: Bundle, device: str) -> None:
     checkpoint = Checkpoint.at(bundle.weights, bundle.spec.image_size)
     for graph in bundle.graphs.values():
         log.info("Exporting %s in %s%s.", graph.name, graph.recipe.precision, _because(graph))
-        beside = export_graph(checkpoint, graph, device)
+        with failing_on(graph.name, "the export"):
+            beside = export_graph(checkpoint, graph, device)
         bundle.add_tokenizer(graph.folder)
         bundle.record(graph, bundle.describe(graph, beside))
 

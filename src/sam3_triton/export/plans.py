@@ -20,7 +20,7 @@ from sam3_triton.export.target import Target
 from sam3_triton.host import files
 from sam3_triton.host.cache import cache_dir, hold
 from sam3_triton.host.child import run_in_child
-from sam3_triton.host.failures import failing
+from sam3_triton.host.failures import failing, failing_on
 from sam3_triton.outputs import replacing, write_text
 
 log = logging.getLogger(__name__)
@@ -96,7 +96,11 @@ def write_plans(onnx: Bundle, plans: Bundle, target: Target) -> None:
             "Building %s in %s with %s%s.", name, plan.recipe.precision, target.toolkit, because
         )
         start = time.monotonic()
-        with _without_defaults(onnx.graphs[name]) as source, replacing(plan.path) as partial:
+        with (
+            failing_on(name, "the build"),
+            _without_defaults(onnx.graphs[name]) as source,
+            replacing(plan.path) as partial,
+        ):
             build(source, partial, plan, target)
         notes = replace(
             plans.describe(plan),

@@ -21,7 +21,7 @@ from sam3_triton.host.gpus import free_memory
 from sam3_triton.network.checkpoint import Checkpoint
 from sam3_triton.outputs import write_text
 from sam3_triton.provision.materials import runtimes_for
-from sam3_triton.verify.report import OUTCOME_OF, OUTCOMES, Report
+from sam3_triton.verify.report import OUTCOME_OF, OUTCOMES, TRACKS, Report
 from sam3_triton.verify.verdicts import circumstances
 
 FORMAT = 1
@@ -45,7 +45,7 @@ def after_failure(attempt: Attempt, failure: RuntimeFailed) -> list[Attempt]:
         single = replace(attempt.options, max_batch=1)
         change = f"{single.runtime}, one image at a time"
         steps.append(replace(attempt, options=single, change=change))
-    if any(stage in str(failure) for stage in TRACKING):
+    if failure.stage in (*TRACKING, TRACKS):
         steps += _fewer_tasks(attempt, {TRACK})
     return steps
 
@@ -125,7 +125,9 @@ class Setback:
         room = {name: max(free, self._had.get(name, 0)) for name, free in _room(failure).items()}
         kept = {"format": FORMAT, "error": type(failure).__name__, "message": str(failure)}
         with suppress(OSError):  # the disk may be what is full
-            write_text(self._path, json.dumps(kept | {"free": room}, indent=1))
+            write_text(
+                self._path, json.dumps(kept | {"stage": failure.stage, "free": room}, indent=1)
+            )
 
     def forget(self) -> None:
         if any(_folder().glob("*.json")):
@@ -160,7 +162,9 @@ def _read(path: Path) -> tuple[RuntimeFailed, dict[str, int]] | None:
     with suppress(OSError, ValueError, LookupError, TypeError, AttributeError):
         kept = json.loads(path.read_bytes())
         if kept["format"] == FORMAT:
-            return getattr(errors, kept["error"])(kept["message"]), dict(kept["free"])
+            failure = getattr(errors, kept["error"])(kept["message"])
+            failure.stage = kept.get("stage", "")
+            return failure, dict(kept["free"])
     return None
 
 

@@ -166,7 +166,9 @@ def guarded(stage: str, case: str, check: Callable[[], list[Check]]) -> list[Che
         return [Check(stage, case, str(error), passed=False)]
     except Exception as error:
         if isinstance(failure(repr(error)), OutOfMemory):
-            raise OutOfMemory(
+            lack = OutOfMemory(
                 f"{stage} ran out of memory ({case}); free the GPU, or lower --max-batch or --size"
-            ) from None
+            )
+            lack.stage = stage
+            raise lack from None
         return [Check.raised(stage, case, error)]

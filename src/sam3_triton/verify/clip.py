@@ -25,7 +25,6 @@ from sam3_triton.hints import Hints
 from sam3_triton.masks import rle
 from sam3_triton.pipeline.select import point_tensors
 from sam3_triton.pipeline.track.masks import seed_logits
-from sam3_triton.prompts import Box
 from sam3_triton.request import BY_HAND, Seed
 from sam3_triton.runners.base import Runner
 from sam3_triton.tracker_rules import TrackerRules
@@ -44,8 +43,7 @@ class Clip(NamedTuple):
 
     @classmethod
     def of(cls, sample: Sample) -> "Clip":
-        image, box = sample.image, sample.objects[2][0]
-        assert isinstance(box, Box)
+        image, box = sample.image, sample.boxes[4]
         step = round(_STEP * image.width)
         frames = [ImageChops.offset(image, n * step, n * step // 2) for n in range(FRAMES)]
         mask = Image.new("1", image.size)

@@ -16,7 +16,7 @@ from sam3_triton.contract import TRACKING
 from sam3_triton.deployment import Deployment
 from sam3_triton.errors import SetupError
 from sam3_triton.host.child import die_with_parent
-from sam3_triton.host.failures import failing, failure
+from sam3_triton.host.failures import failing, failing_on, failure
 from sam3_triton.host.ports import free_ports
 from sam3_triton.runners import Runner, open_runner
 from sam3_triton.runners.grpc import GrpcModels
@@ -37,12 +37,12 @@ def opened(deployment: Deployment) -> Iterator[Runner]:
 
 
 def _load(deployment: Deployment, names: Sequence[str]) -> Runner:
-    """The tracker loads apart, as it does when serving, so that a failure names it."""
+    """The tracker loads apart, as it does when serving, and so fails apart."""
     with failing("loading the model"):
         usual = open_runner(deployment, [name for name in names if name not in TRACKING])
     if set(names).isdisjoint(TRACKING):
         return usual
-    with failing(f"loading {', '.join(TRACKING)}"):
+    with failing_on(TRACKING[0], "loading the tracker"):
         tracker = open_runner(deployment, TRACKING)
     return OnDemand(usual, TRACKING, lambda: tracker)
 

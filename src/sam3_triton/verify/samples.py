@@ -41,7 +41,7 @@ _TALL = (
     ("blue", "square", 30, 470, 100),
 )
 _BOXES = [
-    [(x / width, y / height, side / width, side / height) for _, _, x, y, side in objects[:2]]
+    [(x / width, y / height, side / width, side / height) for _, _, x, y, side in objects]
     for objects, width, height in ((_WIDE, 640, 480), (_TALL, 480, 640))
 ]
 _PHOTOGRAPHS = {"astronaut.png": ("person", "flag"), "coffee.png": ("cup", "spoon")}
@@ -53,13 +53,18 @@ class Sample(NamedTuple):
     prompts: tuple[Prompt, ...]
 
     @property
-    def objects(self) -> tuple[Hints, ...]:
-        """A click, a box, a box with a click beside it, and two clicks: on the scenes' shapes."""
+    def boxes(self) -> list[Box]:
+        """Where the shapes are, if it is one of the scenes."""
         width, height = self.image.size
-        first, second = (
+        return [
             Box(x * width, y * height, w * width, h * height)
             for x, y, w, h in _BOXES[height > width]
-        )
+        ]
+
+    @property
+    def objects(self) -> tuple[Hints, ...]:
+        """A click, a box, a box with a click beside it, and two clicks: on the scenes' shapes."""
+        first, second = self.boxes[:2]
         one, other = (Point(box.x + box.w / 2, box.y + box.h * 0.9) for box in (first, second))
         return (one,), (second,), (first, replace(other, positive=False)), (one, other)
 
@@ -109,8 +114,7 @@ def largest_prompts(sample: Sample) -> tuple[Prompt, ...]:
 
 def largest_objects(sample: Sample) -> tuple[Hints, ...]:
     """As many objects as one call takes. The last has a box, and as many clicks as one may."""
-    box, uniform = sample.objects[2][0], random.Random(0).uniform
-    assert isinstance(box, Box)
+    box, uniform = sample.boxes[0], random.Random(0).uniform
     clicks = (
         Point(box.x + uniform(0.3, 0.7) * box.w, box.y + uniform(0.6, 0.9) * box.h)
         for _ in range(MAX_CLICKS)
