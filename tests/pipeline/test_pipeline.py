@@ -188,7 +188,7 @@ def test_the_cap_is_reported(model):
 
 
 def test_more_objects_than_painted_masks_cost_one_more_pass(model, monkeypatch):
-    monkeypatch.setattr(detect, "_FEWEST_MASKS", 1)
+    monkeypatch.setattr(detect, "FEWEST_MASKS", 1)
     counted = watched(model)
     for passes in (2, 3):  # the second request has learnt from the first
         assert_same(counted.segment(SCENE, "circle"), model.segment(SCENE, "circle"))

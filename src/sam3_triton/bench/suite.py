@@ -4,7 +4,7 @@ import logging
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
 from sam3_triton.bench import meters, scenarios, tracking
@@ -39,6 +39,8 @@ class Plan:
     seconds: float
     quick: bool  # one client's latency only
     fast_modes: bool
+    # Read once: a server that has ended takes a while to give its memory back.
+    idle_gb: list[float] = field(default_factory=meters.gpu_memory_used)
 
     def __post_init__(self) -> None:
         if unknown := [kind for kind in self.baselines if kind not in BASELINES]:
@@ -97,7 +99,7 @@ def _measure_streams(plan: Plan, url: str) -> Result:
 @contextmanager
 def _server(plan: Plan, model: ModelOptions) -> Iterator[tuple[str, Result, Memory]]:
     """An address, facts about the server, and a way to read the GB that it holds on a GPU."""
-    idle, started = meters.gpu_memory_used(), time.perf_counter()
+    idle, started = plan.idle_gb, time.perf_counter()
     with temporary_server(model, *plan.flags) as server, Client(server.grpc) as client:
 
         def memory() -> float | None:

@@ -16,7 +16,7 @@ from sam3_triton.network.layers import Linear
 from sam3_triton.network.memory import Past
 
 # Queries and keys at a time, warps and pipeline stages.
-_HOPPER_TILES = (128, 128, 8, 2)
+_HOPPER_TILES = (128, 64, 8, 3)  # the fastest of 10 tried
 _SMALL_TILES = (64, 32, 4, 2)  # within 99 kB of shared memory
 _ROWS = 32
 
