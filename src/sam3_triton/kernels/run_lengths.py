@@ -12,6 +12,7 @@ from sam3_triton.protocol.splicing import HEADROOM
 _BLOCK = 1024
 _CELLS_AT_ONCE = 12_000_000  # columns x bands, over all masks: bounds the memory of one pass
 _EARLY_RUNS = 5_000_000  # room for runs, where the host does not wait to learn their number
+_USUAL_BYTES = 256_000  # of a mask, at the most
 
 
 def encode(
@@ -21,10 +22,18 @@ def encode(
     texts, bounds, cells = [], [], columns.shape[1] * bands.shape[1]
     for part in logits.split(max(1, _CELLS_AT_ONCE // cells)):
         reach = part.new_full((len(part), 4), -(2**30), dtype=torch.int32)
-        encoding = Encoding(part, columns, bands, height, reach=reach)
-        bounds.append(reach.to("cpu", non_blocking=True))
+        own: list[memoryview] = []
+        # A few masks are sure to have room for their runs, so the host waits only once.
+        few = 2 * len(part) * (cells + _BLOCK) <= _EARLY_RUNS
+        for wanted in [*[part.new_ones(len(part), dtype=torch.bool)] * few, None]:
+            if not any(own):
+                expected = len(part) * _USUAL_BYTES
+                encoding = Encoding(part, columns, bands, height, wanted, expected, reach)
+                arriving = reach.to("cpu", non_blocking=True)
+                own = encoding.texts()
+        bounds.append(arriving)
         # Copied, so that the next pass can reuse the pinned memory.
-        texts += [memoryview(bytes(counts)) for counts in encoding.texts()]
+        texts += [memoryview(bytes(counts)) for counts in own]
     reach = torch.cat(bounds)
     return texts, reach.abs() * (reach[:, 2:3] > 0)
 

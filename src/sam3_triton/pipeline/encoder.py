@@ -83,7 +83,8 @@ class ImageEncoder:
     def _see(self, *jobs: Job) -> None:
         batch, levels = [job.image.pixels for job in jobs if job.image], STAGES[VISION].output_names
         backbone = self._keeps_backbone and any(job.image_id or job.needs_backbone for job in jobs)
-        wanted = [*levels, *[BACKBONE_FEATURES] * backbone]
+        pyramid = any(job.image_id or job.needs_pyramid for job in jobs)
+        wanted = [*levels * pyramid, *[BACKBONE_FEATURES] * backbone]
         with jobs[0].watch("vision", *(job.watch for job in jobs[1:])):
             pixels = torch.cat(batch) if jobs[1:] else batch[0]
             out = self._runner.run(VISION, {"images": pixels}, wanted)

@@ -29,6 +29,7 @@ class Job:
     outcome: list[Detections | Exception] = field(default_factory=list)  # the first is the answer
     unencoded: bool = False  # whether its handler has something to `encode`
     needs_backbone: bool = False
+    needs_pyramid: bool = True
     image_id: str = ""  # set where the features are to be cached
     kept: bool = False  # whether a cache has them
     jpeg: GpuJpeg | None = None

@@ -1,7 +1,7 @@
 """The task of outlining each object that clicks or a box point at."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple, cast
+from typing import NamedTuple, cast
 
 import numpy as np
 import torch
@@ -50,6 +50,7 @@ class Select(Handler):
 
     def look_up(self, job: Job, limits: Limits) -> None:
         limits.check_object_count(len(job.request.objects))
+        job.needs_pyramid = False
 
     def recall(self, job: Job) -> None:
         if kept := self._clicked.get(job.image_id):
@@ -107,27 +108,22 @@ def read_masks(
     decoded: Mapping[str, Tensor], objects: Sequence[Hints], size: Size, alternatives: bool
 ) -> list[Outline]:
     """Each object's answer, or its three alternatives."""
-    logits = decoded["click_masks"]
+    logits, scores = decoded["click_masks"], decoded["click_scores"]
+    # Chosen on the GPU, so that the host waits only for the masks.
+    places = scores[:, 1:].argsort(dim=1, descending=True, stable=True) + 1
+    if not alternatives:  # the first mask is for hints that leave no doubt; the others are guesses
+        one_click = torch.tensor([[len(x) == 1 and isinstance(x[0], Point)] for x in objects])
+        places = places[:, :1] * (
+            upload(one_click, logits.device) | (decoded["stability_margin"] < 0)
+        )
     sums = logits.sum((1, 2, 3), dtype=torch.float32)[:, None]
-    parts = torch.cat([decoded["click_scores"], decoded["stability_margin"], sums], 1)
-    values = finite(Download(parts).wait().numpy())
-    pairs = [
-        (row, int(place))
-        for row, (own, (*scores, margin, _)) in enumerate(zip(objects, values, strict=True))
-        for place in _chosen(own, np.array(scores), margin >= 0, alternatives)
-    ]
-    rows, places = upload(torch.tensor(pairs), logits.device).T
-    masks, boxes = outline(logits[rows, places], size[1], size[0])
-    return list(map(Outline, (float(values[pair]) for pair in pairs), masks, boxes))
-
-
-def _chosen(own: Hints, scores: NDArray[Any], stable: bool, alternatives: bool) -> Sequence[Any]:
-    """The first mask is for hints that leave no doubt, and the other three are guesses."""
-    guesses = list(1 + np.argsort(-scores[1:], kind="stable"))
-    if alternatives:
-        return guesses
-    is_one_click = len(own) == 1 and isinstance(own[0], Point)
-    return guesses[:1] if is_one_click or not stable else [0]
+    numbers = Download(
+        torch.cat([scores.gather(1, places), scores, decoded["stability_margin"], sums], 1)
+    )
+    chosen = logits.take_along_dim(places[..., None, None], 1)
+    masks, boxes = outline(chosen.flatten(0, 1), size[1], size[0])
+    best = finite(numbers.wait().numpy())[:, : places.shape[1]]
+    return list(map(Outline, best.ravel().tolist(), masks, boxes))
 
 
 def as_detections(

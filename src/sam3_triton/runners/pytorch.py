@@ -6,7 +6,7 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
-from sam3_triton.contract import DECODER, STAGES
+from sam3_triton.contract import BACKBONE_FEATURES, DECODER, STAGES
 from sam3_triton.deployment import Deployment
 from sam3_triton.network.checkpoint import Checkpoint
 from sam3_triton.network.stages import load_stages
@@ -40,6 +40,8 @@ class TorchRunner(Runner):
             names = ("fpn_feat_2", "fpn_pos_2", "prompt_features", "prompt_mask")
             found = module.find(*(given[name] for name in names))  # type: ignore[operator]
             return {name: getattr(found, name) for name in outputs}
+        if list(outputs or ()) == [BACKBONE_FEATURES]:
+            return {BACKBONE_FEATURES: module.backbone(**given)}  # type: ignore[operator]
         if set(outputs or ()) - set(STAGES[stage].output_names):
             results = module(**given, all_outputs=True)
             return dict(zip(STAGES[stage].all_output_names, results, strict=True))

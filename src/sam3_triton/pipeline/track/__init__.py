@@ -40,7 +40,7 @@ class Track(Handler):
         if job.place is None:
             raise Unsupported(f"a frame belongs to a stream: use `track`, or the model {TRACKER}")
         job.place.has_lane.set()
-        job.limits = limits
+        job.limits, job.needs_pyramid = limits, job.place.may_detect
         limits.check_object_count(len(job.request.objects))
 
     def answer(self, job: TrackJob) -> Detections:

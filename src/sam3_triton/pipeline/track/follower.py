@@ -51,6 +51,7 @@ class Follower:
         """`features` are the click neck's, of a frame of this width and height."""
         self._runner, self._rules, self._size, self._batch = runner, rules, size, batch
         self._detail = {name: features[name] for name in ("click_feat_0", "click_feat_1")}
+        self.device = features["click_feat_2"].device
         self._coarse = {"click_feat_2": features["click_feat_2"]}
 
     def follow(self, pasts: Sequence[Past], corrections: Sequence[Hints], frame: int) -> list[Seen]:

@@ -46,7 +46,7 @@ class Frame:
         request: TrackRequest = job.request
         self._job, self._options, self._scene, self._time = job, options, scene, time
         self._rules, self._follower, self._turn = spec.tracker, follower, turn
-        self._device, self._side = job.features["fpn_feat_2"].device, spec.grid * 4
+        self._device, self._side = follower.device, spec.grid * 4
         self._next_id = max(scene.next_id, request.next_id, *(x.id + 1 for x in request.seeds))
 
         gone = {*request.remove_ids, *(seed.id for seed in request.seeds)}

@@ -37,6 +37,7 @@ class _Stream:
     room: int  # bytes
     scene: Scene = field(default_factory=Scene)
     answers: dict[int, Detections] = field(default_factory=dict)  # by frame number
+    has_prompts: bool = False  # in any frame that has been admitted
     last: "Place | None" = None  # in its line
     idle_since: float = field(default_factory=time.monotonic)
 
@@ -47,6 +48,7 @@ class Place:
     def __init__(self, stream: _Stream) -> None:
         self._stream, self._ahead, stream.last = stream, stream.last, self
         self.options, self.arrived = stream.options, time.monotonic()
+        self.may_detect = stream.has_prompts
         # One that waited for a frame that has yet to get a lane could be holding the last.
         self.has_lane, self.left = threading.Event(), threading.Event()
 
@@ -123,6 +125,7 @@ class Streams:
                 )
                 if getattr(request, option) not in (held, default):
                     raise InvalidInput(f"{option} is set by a stream's first frame, and was {held}")
+            stream.has_prompts |= bool(request.prompts)
             return Place(stream)
 
     def close(self, name: int | str) -> None:

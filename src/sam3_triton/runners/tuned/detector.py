@@ -29,6 +29,8 @@ class Vision(Stage):
         out, backbone = {}, self.graphs[count]()
         if BACKBONE_FEATURES in (outputs or ()):
             out[BACKBONE_FEATURES] = self.lasting(backbone).copy_(backbone)
+        if list(outputs or ()) == [BACKBONE_FEATURES]:
+            return out
         for row, tokens in enumerate(backbone):
             self.tokens[0] = tokens
             for level, features in enumerate(self.neck()):
