@@ -90,8 +90,16 @@ def test_every_option_and_error_code_is_listed():
 
 
 def test_every_field_and_tensor_is_listed():
-    tensors = {spec.name for spec in (*plain.inputs(), *plain.OUTPUTS)}
+    tensors = {spec.name for spec in (*plain.inputs(), *plain.outputs())}
     assert {*tensors, *SegmentForm.model_fields} <= in_tables("requests.md", "http.md")
+    tracker = {spec.name for spec in (*plain.inputs("tracker"), *plain.outputs("tracker"))}
+    assert tracker - tensors <= set(re.findall(r"`(\w+)`", (DOCS / "tracking.md").read_text()))
+
+
+def test_the_tracking_example_runs(server):
+    names = {}
+    exec(examples("tracking.md", "python")[0].replace("localhost:8001", server.grpc), names)
+    assert names["clicked"] not in names["last"].live_ids and "ring" in names["last"].labels
 
 
 def test_the_python_examples_run(server, tmp_path, monkeypatch):
