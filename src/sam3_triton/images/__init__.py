@@ -18,6 +18,7 @@ from PIL import Image, ImageFile, UnidentifiedImageError
 
 from sam3_triton import tracebacks
 from sam3_triton.errors import InvalidImage, InvalidInput
+from sam3_triton.images import jpeg
 from sam3_triton.images.samples import (
     KEEP_ALPHA,
     Pixels,
@@ -32,7 +33,7 @@ ImageLike = str | os.PathLike[str] | bytes | IO[bytes] | Image.Image | NDArray[A
 
 FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "TIFF", "GIF", "AVIF")
 _LARGEST_FILE = 2**31 - 1  # that a message to any server can hold
-_END_OF_JPEG = b"\xff\xd9"
+_JPEG_FORMATS = ("JPEG", "MPO")  # Pillow's name for one that lists further pictures
 _HEIC_BRANDS = (b"heic", b"heix", b"hevc", b"heim", b"heis", b"mif1", b"msf1")
 _TIFF_STARTS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 
@@ -40,7 +41,7 @@ _TIFF_STARTS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 @dataclass(frozen=True)
 class Header:
     orientation: int  # EXIF's; only read here for a plain JPEG
-    plain_jpeg: bool  # whole, and in a colour space that GPU decoders read as Pillow does
+    plain_jpeg: bool  # in a colour space that GPU decoders read as Pillow does
     size: tuple[int, int]  # width and height, which an orientation may swap
 
 
@@ -133,11 +134,10 @@ def inspect(data: bytes, limits: Limits) -> Header:
             return Header(1, False, tiff.size(data, limits))
     with _decoding(), _open(data, limits) as image:
         plain_jpeg = (
-            image.format == "JPEG"
-            and image.mode == "RGB"
+            image.format in _JPEG_FORMATS
+            and image.mode in ("RGB", "L")
             and image.info.get("adobe_transform", 1) == 1
             and bytes(layer[0] for layer in getattr(image, "layer", ())) != b"RGB"
-            and data.endswith(_END_OF_JPEG)
         )
         return Header(orientation(image) if plain_jpeg else 1, plain_jpeg, image.size)
 
@@ -151,7 +151,7 @@ def decode(data: bytes, limits: Limits, page: int | None = None) -> Image.Image:
 
             return tiff.decode(data, page, limits)
         image = _open(data, limits)
-        if image.format == "JPEG":
+        if image.format in _JPEG_FORMATS:
             _check_whole_jpeg(image, data)
         if image.format == "PNG":
             _narrow_transparency_key(image, data)
@@ -251,10 +251,10 @@ def _check_whole_jpeg(image: Image.Image, data: bytes) -> None:
     So if the last pixel has that grey, offer more data: only an unfinished picture changes.
     """
     last = image.getpixel((image.width - 1, image.height - 1))
-    if set(last if isinstance(last, tuple) else [last]) <= {127, 128} and data.endswith(
-        _END_OF_JPEG
-    ):
-        longer = Image.open(io.BytesIO(data[:-2] + bytes(range(1, 255)) + _END_OF_JPEG))
+    if not set(last if isinstance(last, tuple) else [last]) <= {127, 128}:
+        return
+    if (picture := data[: jpeg.picture_end(data)]).endswith(jpeg.END):
+        longer = Image.open(io.BytesIO(picture[:-2] + bytes(range(1, 255)) + jpeg.END))
         if longer.tobytes() != image.tobytes():
             raise InvalidImage("the image is truncated or damaged: its data ends too early")
 

@@ -23,7 +23,7 @@ PIXELS = nvrtc.Program("jpeg_pixels", THREADS=_THREADS)
 def decode_jpeg(file: Tensor, jpeg: Jpeg) -> tuple[Tensor, Tensor]:
     """H x W x 3 pixels from `jpeg.data` on the GPU, and a flag. If it is set, they are void."""
     frame, scan = jpeg.frame, jpeg.scan
-    blocks = scan.mcus * (scan.luma_blocks + 2)
+    blocks = scan.mcus * scan.mcu_blocks
     groups = _groups(scan.end - scan.start, _THREADS * _CHUNK)
     sizes = [_LINK_WORDS, groups * _LINK_WORDS, blocks * 32]
     flags, links, coefficients = file.new_zeros(sum(sizes), dtype=torch.int32).split(sizes)
@@ -38,13 +38,13 @@ def decode_jpeg(file: Tensor, jpeg: Jpeg) -> tuple[Tensor, Tensor]:
 def matches_pillow(device: torch.device) -> bool:
     """A trial of each kind of sampling, on noise that is long enough for several groups."""
     noise = Image.fromarray(np.random.default_rng(0).integers(0, 256, (203, 301, 3), np.uint8))
-    for subsampling in range(3):
-        noise.save(file := io.BytesIO(), "JPEG", quality=90, subsampling=subsampling)
+    for mode, subsampling in (("RGB", 0), ("RGB", 1), ("RGB", 2), ("L", 0)):
+        noise.convert(mode).save(file := io.BytesIO(), "JPEG", quality=90, subsampling=subsampling)
         if not (jpeg := read_jpeg(file.getvalue())):
             return False
         data = torch.frombuffer(bytearray(jpeg.data), dtype=torch.uint8)
         pixels, unsound = decode_jpeg(data.to(device), jpeg)
-        if unsound or not np.array_equal(pixels.cpu(), np.asarray(Image.open(file))):
+        if unsound or not np.array_equal(pixels.cpu(), np.asarray(Image.open(file).convert("RGB"))):
             return False
     return True
 

@@ -12,7 +12,7 @@ using u32 = unsigned;
 using u64 = unsigned long long;
 
 struct Scan {  // as in jpeg_headers.py; places are bytes from the start of the file
-    int start, end, mcus, interval, luma_blocks, huffman[6];
+    int start, end, mcus, interval, luma_blocks, mcu_blocks, huffman[6];
 };
 
 constexpr int QUICK_BITS = 10;
@@ -103,7 +103,7 @@ __device__ u32 decode(
     Chunk& chunk, u32 state, Tally& tally, const Huffman* tables, const Scan& scan, short* out
 ) {
     int bit = state & 31, place = state >> 5 & 63, block = state >> 11;
-    u32 per_mcu = scan.luma_blocks + 2, blocks = scan.mcus * per_mcu;
+    u32 per_mcu = scan.mcu_blocks, blocks = scan.mcus * per_mcu;
     u64 markers = chunk.markers;
     int marker = markers ? __ffsll(markers) * 8 : 1 << 30;
     if (WRITE && chunk.restart >= 0) chunk.sound &= chunk.restart == tally.restarts % 8;
@@ -183,7 +183,7 @@ __device__ void build_tables(Huffman* tables, const u8* file, const Scan& scan) 
 __device__ u32 guess_if_flat(const Chunk& chunk, const Huffman* tables, const Scan& scan) {
     u64 pattern = 0;
     int length = 0;
-    for (int part = 0; length < 32; part = (part + 1) % (2 * scan.luma_blocks + 4)) {
+    for (int part = 0; length < 32; part = (part + 1) % (2 * scan.mcu_blocks)) {
         const Huffman& table = tables[max(part / 2 + 1 - scan.luma_blocks, 0) * 2 + part % 2];
         if (!table.zero_length) return UNKNOWN;
         pattern = pattern << table.zero_length | table.zero_code, length += table.zero_length;

@@ -2,52 +2,68 @@
 
 import io
 import struct
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from ctypes import Structure, c_int
 from functools import cache, lru_cache
 from typing import NamedTuple
 
 from PIL import Image
 
+from sam3_triton.images.jpeg import END, START, only_scan_end
+
 _BASELINE, _HUFFMAN, _SCAN, _QUANTISATION, _RESTARTS = (0xC0, 0xC1), 0xC4, 0xDA, 0xDB, 0xDD
 _JFIF, _JFIF_BYTES, _COMMENT, _METADATA = 0xE0, 14, 0xFE, range(0xE0, 0xF0)
 _LUMA_BLOCKS = {b"\x11\x11\x11": (1, 1), b"\x21\x11\x11": (2, 1), b"\x22\x11\x11": (2, 2)}
+# A lone channel is stored block by block, whatever sampling it states.
+_LUMA_BLOCKS |= dict.fromkeys((b"\x11", b"\x21", b"\x12", b"\x22"), (1, 1))
 _NARROWEST = 5  # below this, libjpeg upsamples in another way
 _LONGEST = 65_500  # and above this it refuses
 _MOST_SEGMENTS = 256
 _MOST_BYTES = _MOST_PIXELS = 2**30  # the kernels count in 32 bits
+_FindEnd = Callable[[bytes, int], int | None]
 
 
 class JpegFrame(Structure):
     _fields_ = (
-        *((name, c_int) for name in ("width", "height", "across", "down")),
+        *((name, c_int) for name in ("width", "height", "across", "down", "mcu_blocks")),
         ("quantisation", c_int * 3),
     )
 
 
 class Scan(Structure):
     _fields_ = (
-        *((name, c_int) for name in ("start", "end", "mcus", "interval", "luma_blocks")),
+        *((name, c_int) for name in ("start", "end", "mcus", "interval")),
+        *((name, c_int) for name in ("luma_blocks", "mcu_blocks")),
         ("huffman", c_int * 6),  # DC and AC, for each channel
     )
 
 
 class Jpeg(NamedTuple):
-    data: bytes
+    data: memoryview  # up to the first picture's end
     frame: JpegFrame
     scan: Scan
     bare: bool  # no metadata can change how it is shown
 
 
 def read_jpeg(data: bytes) -> Jpeg | None:
-    """None unless it is a baseline colour file of one scan, in 4:4:4, 4:2:2 or 4:2:0."""
-    if not (data.startswith(b"\xff\xd8") and data.endswith(b"\xff\xd9")) or len(data) > _MOST_BYTES:
+    """None unless its first picture is baseline, of one scan, in grey, 4:4:4, 4:2:2 or 4:2:0."""
+    return _read(data, only_scan_end)
+
+
+def read_frame(data: bytes) -> JpegFrame | None:
+    """As `read_jpeg`, from the headers alone: the picture may yet turn out to have no end."""
+    jpeg = _read(data, lambda whole, _: len(whole))
+    return jpeg.frame if jpeg else None
+
+
+def _read(data: bytes, find_end: _FindEnd) -> Jpeg | None:
+    if not data.startswith(START) or len(data) > _MOST_BYTES:
         return None
     try:
         segments = list(_segments(data))
         if all(marker != _HUFFMAN for marker, _, _ in segments):  # as webcams send them
-            return read_jpeg(b"".join([data[:2], _usual_tables(), memoryview(data)[2:]]))
-        return _describe(data, segments)
+            return _read(b"".join([START, _usual_tables(), memoryview(data)[2:]]), find_end)
+        return _describe(data, segments, find_end)
     except (struct.error, LookupError, ValueError):
         return None
 
@@ -65,13 +81,13 @@ def _segments(data: bytes) -> Iterator[tuple[int, int, int]]:
     raise ValueError
 
 
-def _describe(data: bytes, segments: list[tuple[int, int, int]]) -> Jpeg:
+def _describe(data: bytes, segments: list[tuple[int, int, int]], find_end: _FindEnd) -> Jpeg:
     frames, interval, bare = [], 0, True
     huffman: dict[int, int] = {}
     steps: dict[int, int] = {}
     for marker, start, end in segments[:-1]:
         if marker in _BASELINE:
-            frames.append(struct.unpack(">BHHB9s", data[start:end]))
+            frames.append(struct.unpack(f">BHHB{max(end - start - 6, 0)}s", data[start:end]))
         elif marker == _HUFFMAN:
             huffman |= {name: start + at for name, at in _huffman_tables(data[start:end])}
         elif marker == _QUANTISATION:  # only those of 8 bits
@@ -84,24 +100,27 @@ def _describe(data: bytes, segments: list[tuple[int, int, int]]) -> Jpeg:
             bare = False
 
     ((bits, height, width, count, channels),) = frames
-    _require((bits, count) == (8, 3) and width >= _NARROWEST and 0 < width * height <= _MOST_PIXELS)
-    _require(max(width, height) <= _LONGEST)
+    _require(bits == 8 and len(channels) == 3 * count and 0 < width * height <= _MOST_PIXELS)
+    _require(width >= _NARROWEST and max(width, height) <= _LONGEST)
     _, start, first = segments[-1]
-    count, uses, band = struct.unpack(">B6s3s", data[start:first])
-    _require((count, uses[::2], band) == (3, channels[::3], b"\0\x3f\0"))
-    _require(len(set(channels[::3])) == 3 and (data[first] != 0xFF or data[first + 1] == 0))
+    scanned, uses, band = struct.unpack(f">B{2 * count}s3s", data[start:first])
+    _require((scanned, uses[::2], band) == (count, channels[::3], b"\0\x3f\0"))
+    _require(len(set(channels[::3])) == count and (data[first] != 0xFF or data[first + 1] == 0))
 
     across, down = _LUMA_BLOCKS[channels[1::3]]
     mcus = -(-width // (8 * across)) * -(-height // (8 * down))
+    mcu_blocks, last = across * down + count - 1, (find_end(data, first) or 0) - len(END)
     # A block takes 2 bits at least. So a tiny file cannot claim gigabytes of the GPU's memory.
-    _require(mcus * (across * down + 2) <= 4 * (len(data) - first))
+    _require(last > first and mcus * mcu_blocks <= 4 * (last + len(END) - first))
     tables = tuple(huffman[name] for use in uses[1::2] for name in (use >> 4, 16 | use & 15))
     _require(max(uses[1::2]) < 0x40)
+    quantisation = tuple(steps[name] for name in channels[2::3])
     return Jpeg(
-        data,
-        JpegFrame(width, height, across, down, tuple(steps[name] for name in channels[2::3])),
-        Scan(first, len(data) - 2, mcus, interval or mcus, across * down, tables),
-        bare and channels[::3] == b"\x01\x02\x03",
+        memoryview(data)[: last + len(END)],
+        JpegFrame(width, height, across, down, mcu_blocks, quantisation),
+        # The kernel builds six tables, so grey repeats its two.
+        Scan(first, last, mcus, interval or mcus, across * down, mcu_blocks, (tables * 3)[:6]),
+        bare and channels[::3] in (b"\x01", b"\x01\x02\x03"),
     )
 
 

@@ -6,7 +6,7 @@ using u8 = unsigned char;
 using u32 = unsigned;
 
 struct Frame {  // as in jpeg_headers.py
-    int width, height, across, down, quantisation[3];
+    int width, height, across, down, mcu_blocks, quantisation[3];
 };
 
 __device__ int to_byte(int value) { return min(max(value, 0), 255); }
@@ -48,7 +48,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) inverse_dct(
     struct alignas(16) Samples { u8 at[64]; };
     int block = blockIdx.x * THREADS + threadIdx.x, luma = frame.across * frame.down;
     if (block >= blocks) return;
-    const u8* steps = file + frame.quantisation[max(block % (luma + 2) + 1 - luma, 0)];
+    const u8* steps = file + frame.quantisation[max(block % frame.mcu_blocks + 1 - luma, 0)];
     Coefficients given = reinterpret_cast<const Coefficients*>(coefficients)[block];
 
     // No picture reaches these bounds. Beyond them, libjpeg's own versions overflow differently.
@@ -79,7 +79,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) to_rgb(
     int last_column = (frame.width - 1) >> wide, last_row = (frame.height - 1) >> tall;
     auto sample = [&](int block, int mcu_x, int mcu_y, int column, int row) -> int {
         size_t mcu = mcu_y * ((last_column >> 3) + 1) + mcu_x;
-        return samples[(mcu * (luma + 2) + block) * 64 + (row & 7) * 8 + (column & 7)];
+        return samples[(mcu * frame.mcu_blocks + block) * 64 + (row & 7) * 8 + (column & 7)];
     };
     int column = x >> wide, row = y >> tall;
     int beside = min(max(column + (x & 1) * 2 - 1, 0), last_column);
@@ -93,7 +93,8 @@ extern "C" __global__ void __launch_bounds__(THREADS) to_rgb(
         return (3 * near + 3 * at(column, above) + at(beside, above) + 8 - (x & 1)) >> 4;
     };
     int grey = sample((y >> 3 & tall) * frame.across + (x >> 3 & wide), column >> 3, row >> 3, x, y);
-    int cb = chroma(luma) - 128, cr = chroma(luma + 1) - 128;
+    bool colour = frame.mcu_blocks > luma;
+    int cb = colour ? chroma(luma) - 128 : 0, cr = colour ? chroma(luma + 1) - 128 : 0;
     rgb[pixel] = to_byte(grey + ((91881 * cr + 32768) >> 16));
     rgb[size_t(pixels) + pixel] = to_byte(grey + ((32768 - 22554 * cb - 46802 * cr) >> 16));
     rgb[size_t(pixels) * 2 + pixel] = to_byte(grey + ((116130 * cb + 32768) >> 16));

@@ -10,7 +10,7 @@ from PIL import Image
 from torch import Tensor
 
 from sam3_triton import images, kernels
-from sam3_triton.kernels.jpeg_headers import Jpeg, read_jpeg
+from sam3_triton.kernels.jpeg_headers import Jpeg, read_frame, read_jpeg
 from sam3_triton.limits import Limits
 from sam3_triton.runners.base import Download, upload
 
@@ -43,8 +43,8 @@ def is_quick(image: Any, device: torch.device) -> bool:
         return False
     if not isinstance(image, bytes):
         return bool(image.shape[0] * image.shape[1] <= _QUICK_PIXELS)
-    file = read_jpeg(image) if len(image) <= _QUICK_PIXELS else None
-    return bool(file and file.frame.width * file.frame.height <= _QUICK_PIXELS)
+    frame = read_frame(image) if len(image) <= _QUICK_PIXELS else None
+    return bool(frame and frame.width * frame.height <= _QUICK_PIXELS)
 
 
 def inspect(image: Any, device: torch.device, limits: Limits) -> GpuJpeg | None:
