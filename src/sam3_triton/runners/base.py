@@ -1,5 +1,6 @@
 """The one interface that the pipeline has to the stages."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 
@@ -46,6 +47,12 @@ def upload(tensor: Tensor, device: torch.device) -> Tensor:
         return tensor.to(device)
     source = tensor if tensor.nbytes <= _INLINE else _pinned(tensor)
     return source.to(device, non_blocking=True)
+
+
+def staging(shape: Sequence[int], device: torch.device) -> Tensor:
+    """Room for bytes on the host, which `upload` can send without copying them first."""
+    pinned = device.type == "cuda" and math.prod(shape) <= _LARGEST_PINNED
+    return torch.empty(shape, dtype=torch.uint8, pin_memory=pinned)
 
 
 def _pinned(tensor: Tensor) -> Tensor:
