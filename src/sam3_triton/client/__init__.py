@@ -32,6 +32,7 @@ from sam3_triton.errors import (
 from sam3_triton.exemplars import Exemplar
 from sam3_triton.hints import Objects
 from sam3_triton.host import keys
+from sam3_triton.images.jpeg import without_trailer
 from sam3_triton.prompts import BOX_LABEL, Box, Prompts
 from sam3_triton.protocol import compact
 from sam3_triton.request import DetectRequest, ModelInfo, Request, SelectRequest, TrackRequest
@@ -115,7 +116,11 @@ class _BaseClient:
     def _request(self, make: Callable[[Any], Request], image: Any) -> Request:
         """`make(image)`, also where the image is on a GPU."""
         if not (described := getattr(image, "__cuda_array_interface__", None)):
-            return make(image)
+            request = make(image)
+            if isinstance(request.image, bytes):
+                picture = without_trailer(request.image)
+                return request if picture is request.image else replace(request, image=picture)
+            return request
         if self._shared is None:
             raise InvalidImage(
                 "the image is on a GPU: copy it to the host, or use Client(shared_memory=True)"
