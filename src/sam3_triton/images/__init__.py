@@ -52,7 +52,7 @@ def read(image: ImageLike) -> bytes | Pixels:
     if isinstance(image, bytes | bytearray | memoryview):
         return bytes(image)
     if isinstance(image, Image.Image):
-        with _decoding():
+        with decoding():
             return np.asarray(_from_pillow(image))
     if hasattr(image, "read"):
         return _read_open_file(image)
@@ -108,7 +108,7 @@ def pages(image: ImageLike) -> list[int]:
         return [0]
     from sam3_triton.images import tiff
 
-    with naming(image), _decoding():
+    with naming(image), decoding():
         return tiff.pages(data)
 
 
@@ -130,9 +130,9 @@ def inspect(data: bytes, limits: Limits) -> Header:
     if data.startswith(_TIFF_STARTS):
         from sam3_triton.images import tiff
 
-        with _decoding():
+        with decoding():
             return Header(1, False, tiff.size(data, limits))
-    with _decoding(), _open(data, limits) as image:
+    with decoding(), _open(data, limits) as image:
         plain_jpeg = (
             image.format in _JPEG_FORMATS
             and image.mode in ("RGB", "L")
@@ -145,19 +145,26 @@ def inspect(data: bytes, limits: Limits) -> Header:
 @tracebacks.dropped
 def decode(data: bytes, limits: Limits, page: int | None = None) -> Image.Image:
     _check_length(data, limits)
-    with _decoding():
+    with decoding():
         if data.startswith(_TIFF_STARTS):
             from sam3_triton.images import tiff
 
             return tiff.decode(data, page, limits)
         image = _open(data, limits)
         if image.format in _JPEG_FORMATS:
-            _check_whole_jpeg(image, data)
+            check_whole_jpeg(image, data)
         if image.format == "PNG":
             _narrow_transparency_key(image, data)
             if data[24] == 16 and _is_dim_colour(image):
                 return upright_rgb(_with_low_bytes(data), orientation(image))
         return upright_rgb(image)
+
+
+def open_header(data: bytes, limits: Limits) -> Image.Image:
+    """Any file but a TIFF, within the limits, with its pixels still unread."""
+    _check_length(data, limits)
+    with decoding():
+        return _open(data, limits)
 
 
 def lift_pillow_limit() -> None:
@@ -234,7 +241,7 @@ def _open(data: bytes, limits: Limits) -> Image.Image:
 
 
 @contextmanager
-def _decoding() -> Iterator[None]:
+def decoding() -> Iterator[None]:
     try:
         yield
     except (InvalidInput, MemoryError):
@@ -245,13 +252,13 @@ def _decoding() -> Iterator[None]:
         raise InvalidImage(f"the image is truncated or damaged: {error}") from None
 
 
-def _check_whole_jpeg(image: Image.Image, data: bytes) -> None:
+def check_whole_jpeg(image: Image.Image, data: bytes) -> None:
     """Where a JPEG's data stops early but is closed properly, libjpeg paints the rest mid-grey.
 
     So if the last pixel has that grey, offer more data: only an unfinished picture changes.
     """
     last = image.getpixel((image.width - 1, image.height - 1))
-    if not set(last if isinstance(last, tuple) else [last]) <= {127, 128}:
+    if not set(last[: len(image.mode)] if isinstance(last, tuple) else [last]) <= {127, 128}:
         return
     if (picture := data[: jpeg.picture_end(data)]).endswith(jpeg.END):
         longer = Image.open(io.BytesIO(picture[:-2] + bytes(range(1, 255)) + jpeg.END))

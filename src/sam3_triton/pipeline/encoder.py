@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import torch
@@ -32,6 +33,7 @@ class ImageEncoder:
         self._runner, self._size, self._secret = runner, size, secret
         self._keeps_backbone = keeps_backbone
         self.cache: Cache[_Seen] = Cache(int(cache_mb * 1e6))
+        self._decoders = ThreadPoolExecutor(thread_name_prefix="sam3-decoder")
 
     def name(self, job: Job) -> None:
         request = job.request
@@ -53,12 +55,18 @@ class ImageEncoder:
 
     def encode(self, jobs: Sequence[Job], limits: Limits) -> None:
         """Leaves each job with its features, or with its error."""
+        device, decode = self._runner.device, preprocess.decode_on_host
+        # This thread decodes the first file, and others the rest meanwhile.
+        ahead = {
+            id(job): self._decoders.submit(decode, job.request.image, device, limits)
+            for job in [job for job in jobs if not job.jpeg and not job.outcome][1:]
+            if preprocess.is_modest_file(job.request.image, limits)
+        }
 
         def read(job: Job) -> None:
             with job.watch("decode"):
-                job.image = preprocess.read_image(
-                    job.request.image, job.jpeg, self._size, self._runner.device, limits
-                )
+                image = ahead.pop(id(job)).result() if id(job) in ahead else job.request.image
+                job.image = preprocess.read_image(image, job.jpeg, self._size, device, limits)
             job.size = (job.image.width, job.image.height)
 
         for job in jobs:
