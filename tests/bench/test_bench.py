@@ -1,17 +1,19 @@
 """What the benchmark asks and reports. Nothing here depends on how fast anything is."""
 
+import io
 import json
 import shutil
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
+from PIL import Image
 from support.commands import sam3
 from support.scenes import SCENE, SCENES
 from support.servers import metric
 
 from sam3_triton import Client, Point, demo
-from sam3_triton.bench import meters, scenarios, suite, tracking
+from sam3_triton.bench import formats, meters, scenarios, suite, tracking
 from sam3_triton.bench.baselines import Baseline
 from sam3_triton.bench.workload import UNCACHED, Workload
 
@@ -121,11 +123,49 @@ def test_streams_keep_their_objects_and_the_lowest_ratio_counts(pipeline, short_
     assert suite._headlines(result)["tracking_speedup_vs_bf16"] == 3
 
 
-def test_the_table_of_a_running_server(server, monkeypatch, short_streams):
+@pytest.fixture
+def small_formats(monkeypatch):
+    for name, value in {"FRAME": (96, 54), "PHOTOGRAPH": (120, 90), "PROMPTS": 2}.items():
+        monkeypatch.setattr(formats, name, value)
+
+
+def test_both_sides_get_the_same_file_of_each_kind(small_formats, short_streams):
+    ours, theirs, workload = [], [], Workload.of(SCENE, "ring")
+    client = SimpleNamespace(
+        segment=lambda image, *_, **__: ours.append(image) or SimpleNamespace(timings={})
+    )
+    sent = dict(zip(formats.measure(client, workload, 1), ours[::2], strict=True))
+    timed = formats.measure_baseline(lambda file: theirs.append(file) or {}, workload, 1)
+    assert theirs[::2] == [sent[name] for name in timed]
+    assert sent.pop("raw").shape == (54, 96, 3)
+    files = {name: Image.open(io.BytesIO(file)) for name, file in sent.items()}
+    assert [files[x].format for x in ("png", "webp", "appended_12mp")] == ["PNG", "WEBP", "MPO"]
+    assert files["progressive_jpeg"].info["progressive"] and files["grey_12mp"].mode == "L"
+
+
+def test_the_figures_of_other_formats():
+    medians = {"png": 50, "jpeg": 20, "raw": 23, "plain_12mp": 25, "grey_12mp": 24, "seen_image": 5}
+    measured = {
+        "formats": {name: {"median_ms": ms, "stages_ms": {}} for name, ms in medians.items()},
+        "one_mask": {"median_ms": 20, "stages_ms": {"decode": 1, "vision": 12, "decoder": 2}},
+        "baselines": {"bf16": {"formats": {"png": {"median_ms": 180}}}},
+    }
+    assert {name: value for name, value in suite._headlines(measured).items() if value} == {
+        "png_speedup_vs_bf16": 3.6,
+        "grey_12mp_over_plain": 0.96,
+        "extra_for_raw_ms": 3,
+        "seen_image_one_mask_ms": 5,
+        "outside_model_ms": 6,
+    }
+
+
+def test_the_table_of_a_running_server(server, monkeypatch, short_streams, small_formats):
     monkeypatch.setattr("sam3_triton.bench.scenarios.MANY_PROMPTS", 2)
     flags = ("--prompt", " ".join("a" * 30), "--baselines", "bf16", *FEW)  # the longest phrase
     done = sam3("bench", "--url", server.grpc, "--image", SCENE, *flags)
     for row in ("torch runtime", "Throughput", "further prompt", "already seen", "4K JPEG"):
+        assert row in done.out
+    for row in ("Outside the model", "seen image", "boxes only", "gain map", "film", "Raw 1080p"):
         assert row in done.out
     assert "2 objects" in done.out and "transformers" not in done.out
     assert "--baselines needs --checkpoint" in done.err

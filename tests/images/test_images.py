@@ -200,6 +200,6 @@ def test_only_plain_jpegs_are_offered_to_gpu_decoders():
         return images.inspect(data, Limits())
 
     assert header(oriented(PICTURE, 6)) == images.Header(6, plain_jpeg=True, size=(48, 64))
-    others = [saved(PICTURE.convert(mode), "JPEG") for mode in ("L", "CMYK")]
-    others += [saved(PICTURE, "JPEG", keep_rgb=True), FILES["JPEG"][:-9], FILES["PNG"]]
+    others = [saved(PICTURE.convert("CMYK"), "JPEG"), saved(PICTURE, "JPEG", keep_rgb=True)]
+    others += [FILES["PNG"]]
     assert not any(header(data).plain_jpeg for data in others)

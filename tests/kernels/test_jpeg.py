@@ -96,6 +96,26 @@ def test_flat_and_extreme_pictures(decode, optimize):
     harsh = np.random.default_rng(0).integers(0, 2, (96, 96, 3), np.uint8) * 255
     for pixels in (boxed, 255 - boxed, harsh, np.full((480, 640, 3), 128, np.uint8)):
         assert_exact(decode, saved(pixels, quality=92, optimize=optimize))
+        assert_exact(decode, saved(pixels[..., 1], quality=92, optimize=optimize))
+
+
+@pytest.mark.parametrize("size", [(5, 1), (17, 33), (402, 299)])
+@pytest.mark.parametrize(
+    "options", [{}, {"subsampling": 2, "optimize": True}, {"restart_marker_blocks": 3}], ids=str
+)
+def test_grey(decode, size, options):
+    assert_exact(decode, saved(picture(*size)[..., 1], quality=90, **options))
+
+
+@pytest.mark.parametrize("mode", ["RGB", "L"])
+def test_what_follows_the_picture_is_left_on_the_host(decode, device, mode, monkeypatch):
+    monkeypatch.setattr(kernels, "decodes_jpeg", lambda device: True)
+    image, exif = Image.fromarray(picture(90, 60)).convert(mode), Image.Exif()
+    exif[0x0112] = 6
+    for data in pictures.with_trailers(image, exif=exif).values():
+        taken = preprocess.inspect(data, device, Limits())
+        assert taken.orientation == 6 and len(taken.file.data) < len(data)
+        assert np.array_equal(np.rot90(decode(data), -1), images.load(data))
 
 
 def test_a_webcams_frame_without_huffman_tables(decode):
@@ -123,12 +143,17 @@ def test_a_file_that_is_cut_or_overlong_is_flagged(decode, options):
     for end in (len(data) // 3, len(data) - 40, len(data) - 4):
         assert decode(data[:end] + END) is None
     assert decode(data[:-2] + b"\x12\x34" * 40 + END) is None
-    assert decode(data + data) is None
+    assert decode(data[:-2] + data) is None
+    assert decode(data[:-40] + END + data) is None
 
 
-@pytest.mark.parametrize("options", [{"optimize": True}, {"restart_marker_blocks": 2}])
-def test_a_damaged_file_is_flagged_or_decoded_as_pillow_does(decode, options):
-    whole, random, decoded = saved(picture(56, 40), **options), np.random.default_rng(0), 0
+@pytest.mark.parametrize(
+    ("channels", "options"),
+    [(..., {"optimize": True}), (..., {"restart_marker_blocks": 2}), ((..., 1), {})],
+)
+def test_a_damaged_file_is_flagged_or_decoded_as_pillow_does(decode, channels, options):
+    whole = saved(picture(56, 40)[channels], **options)
+    random, decoded = np.random.default_rng(0), 0
     for _ in range(400):
         data, at = bytearray(whole), random.integers(20, len(whole) - 2)
         damage = [b"", b"\xff", b"\xff\xd1", b"\0", random.bytes(1), random.bytes(2)]
@@ -136,7 +161,7 @@ def test_a_damaged_file_is_flagged_or_decoded_as_pillow_does(decode, options):
         found = read_jpeg(bytes(data))
         small = found and found.frame.width * found.frame.height < 20_000
         if small and found.bare and (pixels := decode(bytes(data))) is not None:
-            assert np.array_equal(pixels, Image.open(io.BytesIO(data))), at
+            assert np.array_equal(pixels, Image.open(io.BytesIO(data)).convert("RGB")), at
             decoded += 1
     assert 20 < decoded < 380
 
@@ -189,14 +214,15 @@ def test_headers_that_pillow_must_judge():
     assert not read_jpeg(data[:2] + b"\xff\xe0\0\7JFIF\0" + data[20:]).bare
 
 
-def test_only_a_whole_baseline_colour_file_is_taken():
+def test_only_a_whole_baseline_file_is_taken():
     pixels, exif = np.zeros((9, 7, 3), np.uint8), Image.Exif()
     exif[0x0112] = 6
     data = saved(pixels)
     assert read_jpeg(data).bare
     assert not read_jpeg(saved(pixels, exif=exif)).bare
     assert not read_jpeg(saved(pixels, keep_rgb=True)).bare
-    others = [saved(pixels, progressive=True), saved(pixels[..., 0]), saved(pixels[:, :4])]
+    others = [saved(pixels, progressive=True), saved(pixels[:, :4])]
+    others += [pictures.saved(Image.new("CMYK", (9, 7)), "JPEG")]
     cut = [data[:end] + END for end in range(read_jpeg(data).scan.start + 1)]
     assert not any(map(read_jpeg, [*others, *cut, data[:-2]]))
 

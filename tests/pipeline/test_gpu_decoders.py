@@ -3,10 +3,11 @@
 import numpy as np
 import pytest
 from PIL import Image
-from support.pictures import FAITHFUL, oriented, saved
+from support.pictures import FAITHFUL, oriented, saved, with_trailers
 from support.scenes import SCENE
 
 from sam3_triton import InvalidInput, images, local
+from sam3_triton.pipeline import preprocess
 from sam3_triton.protocol import compact, splicing
 from sam3_triton.request import DetectRequest
 
@@ -22,15 +23,21 @@ def model():
 
 def test_the_gpu_and_the_cpu_decode_jpegs_alike(model, monkeypatch):
     plain = {f"orientation {n}": oriented(PICTURE, n) for n in range(1, 9)} | {"4:2:0": JPEG}
+    plain |= with_trailers(PICTURE) | {"grey": saved(PICTURE.convert("L"), "JPEG", quality=95)}
     others = {
         "progressive": saved(PICTURE, "JPEG", progressive=True, **FAITHFUL["JPEG"]),
-        "grey": saved(PICTURE.convert("L"), "JPEG", quality=95),
+        "turned PNG": oriented(PICTURE, 6, "PNG"),
+        "turned grey PNG": oriented(PICTURE.convert("L"), 7, "PNG"),
+        "RGBA PNG": saved(PICTURE.convert("RGBA"), "PNG"),
+        "WebP": saved(PICTURE, "WEBP"),
         "CMYK": saved(PICTURE.convert("CMYK"), "JPEG", quality=95),
         "bytes to spare": JPEG[:-2] + b"\x12\x34" * 40 + JPEG[-2:],
     }
     wanted = {name: ask(model, images.load(data)) for name, data in (plain | others).items()}
-    on_cpu, decode = [], images.decode
-    monkeypatch.setattr(images, "decode", lambda data, *a: on_cpu.append(data) or decode(data, *a))
+    on_cpu, decode = [], preprocess.decode_on_host
+    monkeypatch.setattr(
+        preprocess, "decode_on_host", lambda data, *a: on_cpu.append(data) or decode(data, *a)
+    )
     for name, data in (plain | others).items():
         assert ask(model, data) == wanted[name], name
     assert on_cpu == list(others.values())

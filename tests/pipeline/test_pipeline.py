@@ -13,7 +13,7 @@ from support.scenes import CASES, FP16, FP32, SCENE, SCENES, ask, assert_matches
 from sam3_triton import Box, InvalidInput, Prompt, ServerError, images, kernels
 from sam3_triton.contract import DECODER, VISION
 from sam3_triton.local import load
-from sam3_triton.pipeline import Pipeline, detect
+from sam3_triton.pipeline import Pipeline, detect, preprocess
 from sam3_triton.pipeline.caches import Cache
 from sam3_triton.request import DetectRequest
 from sam3_triton.runners import Runner
@@ -85,7 +85,7 @@ def test_threads_take_turns_to_queue_work(pipeline):
 
 
 def test_a_slow_file_holds_up_no_other_request(pipeline, monkeypatch):
-    model, decode = queueing(pipeline), images.decode
+    model, decode = queueing(pipeline), preprocess.decode_on_host
     model.segment(SCENE, "circle")
     decoding_began, may_end = threading.Event(), threading.Event()
 
@@ -94,7 +94,7 @@ def test_a_slow_file_holds_up_no_other_request(pipeline, monkeypatch):
         may_end.wait()
         return decode(*arguments)
 
-    monkeypatch.setattr(images, "decode", slowly)
+    monkeypatch.setattr(preprocess, "decode_on_host", slowly)
     with ThreadPoolExecutor(2) as pool:
         try:
             slow = pool.submit(model.segment, SCENE, "circle", use_cache=False)
@@ -103,6 +103,22 @@ def test_a_slow_file_holds_up_no_other_request(pipeline, monkeypatch):
         finally:
             may_end.set()
         assert len(slow.result()) == 3
+
+
+def test_the_files_of_a_batch_are_decoded_side_by_side_and_fail_alone(pipeline, monkeypatch):
+    whole, decode, meeting = SCENE.read_bytes(), preprocess.decode_on_host, threading.Barrier(3)
+    wanted = pipeline.segment(images.load(whole), "circle")
+
+    def together(*arguments):
+        meeting.wait(30)
+        return decode(*arguments)
+
+    monkeypatch.setattr(preprocess, "decode_on_host", together)
+    requests = [DetectRequest.of(x, "circle", use_cache=False) for x in (whole, whole[:-99], whole)]
+    first, cut, last = queueing(pipeline).run_batch(requests)
+    assert_same(first, wanted)
+    assert_same(last, wanted)
+    assert isinstance(cut, InvalidInput) and "truncated" in str(cut)
 
 
 def test_the_reference_cases_from_many_threads(model):

@@ -67,3 +67,14 @@ def tiff_16_bit(image):
 def black_png(side):
     """A whole, valid 1-bit PNG: small as a file, however many pixels it has."""
     return png(side, side, 1, 0, zlib.compress(bytes((1 + (side + 7) // 8) * side)))
+
+
+def with_trailers(image, **options):
+    """JPEG files that all show `image`, and have more after it."""
+    plain, other = saved(image, "JPEG", **options), image.rotate(180).reduce(2)
+    return {
+        "MPF": saved(image, "MPO", save_all=True, append_images=[other], **options),
+        "second picture": plain + saved(other, "JPEG"),
+        "film": plain + b"\0\0\0\x18ftypmp42" + np.random.default_rng(0).bytes(100_000),
+        "padding": plain + bytes(999),
+    }

@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from PIL import Image
 
-from sam3_triton.bench import meters, tracking
+from sam3_triton.bench import formats, meters, tracking
 from sam3_triton.bench.workload import MASKS, Workload, row_of_spots, spot
 from sam3_triton.contract import PADDING_LABEL, SELECT, TRACK
 from sam3_triton.verify.click_reference import load_tracker
@@ -120,11 +120,16 @@ def measure(
     workload: Workload,
     count: int,
     tasks: Collection[str],
+    other_formats: bool = False,
 ) -> dict[str, Any]:
     def timed(baseline: Baseline) -> dict[str, Any]:
         result = meters.latency(
             lambda number: baseline.segment(workload.file(number), workload.prompt)[1], count
         )
+        if other_formats:
+            result["formats"] = formats.measure_baseline(
+                lambda file: baseline.segment(file, workload.prompt)[1], workload, count
+            )
         if SELECT in tasks:
             tracker = load_tracker(folder, baseline.detector)
             result["first_click"] = meters.latency(

@@ -18,6 +18,16 @@ _FIGURES = {
     "tracking_speedup_vs_bf16": ("Tracking 1, 4 or 16 objects, at the least", "x"),
     "tracking_fps_with_a_phrase": ("Tracking a phrase and 4 objects", " frames/s"),
     "extra_for_4k_ms": ("4K JPEG over 1080p", " ms"),
+    "outside_model_ms": ("Outside the model, with one mask", " ms"),
+    "seen_image_one_mask_ms": ("New prompt on a seen image, with one mask", " ms"),
+    "boxes_for_80_prompts_ms": ("80 prompts, boxes only", " ms"),
+    "png_speedup_vs_bf16": ("1080p PNG against transformers in BF16", "x"),
+    "progressive_jpeg_speedup_vs_bf16": ("The same for a progressive JPEG", "x"),
+    "webp_speedup_vs_bf16": ("The same for a WebP", "x"),
+    "appended_12mp_over_plain": ("12 MP JPEG with a gain map, over a plain one", "x"),
+    "motion_12mp_over_plain": ("The same with 3 MB of film appended", "x"),
+    "grey_12mp_over_plain": ("The same in grey", "x"),
+    "extra_for_raw_ms": ("Raw 1080p frame over a JPEG", " ms"),
     "gpu_memory_gb": ("GPU memory with --max-batch 1", " GB"),
     "gpu_memory_default_gb": ("GPU memory as started", " GB"),
     "warm_start_seconds": ("Start to ready with warm caches", " s"),
@@ -41,7 +51,7 @@ def lines(result: dict[str, Any]) -> Iterator[str]:
     masks = f"{ours['masks']} masks in {ours['mask_bytes']:,} bytes"
     yield f"Workload: {result['images']}, one phrase; the first reply has {masks}\n"
     for key, (name, unit) in _FIGURES.items():
-        if result[key] is not None:
+        if result.get(key) is not None:
             yield f"{name:<46}{round(result[key], 2):g}{unit}"
     modes = result.get("fast_modes", {})
     for name, mode in modes.items():

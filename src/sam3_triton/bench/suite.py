@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
-from sam3_triton.bench import meters, scenarios, tracking
+from sam3_triton.bench import formats, meters, scenarios, tracking
 from sam3_triton.bench.workload import Workload
 from sam3_triton.client import Client
 from sam3_triton.contract import SELECT, TRACK, tasks_of
@@ -59,6 +59,7 @@ def run(plan: Plan) -> Result:
     result: Result = {"machine": meters.describe_machine(), "images": plan.workload.name}
     if plan.url:
         result |= _measure(plan, plan.url) | _measure_streams(plan, plan.url)
+        result |= _measure_formats(plan, plan.url)
     else:
         result |= _measure_own_servers(plan)
     result["baselines"] = _measure_baselines(plan, weights, result) if weights else {}
@@ -96,6 +97,14 @@ def _measure_streams(plan: Plan, url: str) -> Result:
         return {"tracking": tracking.measure(client, plan.workload, plan.fewer)}
 
 
+def _measure_formats(plan: Plan, url: str) -> Result:
+    if plan.quick:
+        return {}
+    log.info("Timing other kinds of image, and %d prompts.", formats.PROMPTS)
+    with Client(url) as client:
+        return {"formats": formats.measure(client, plan.workload, plan.fewer)}
+
+
 @contextmanager
 def _server(plan: Plan, model: ModelOptions) -> Iterator[tuple[str, Result, Memory]]:
     """An address, facts about the server, and a way to read the GB that it holds on a GPU."""
@@ -117,6 +126,7 @@ def _measure_own_servers(plan: Plan) -> Result:
         result |= _measure_streams(plan, url)
         if "tracking" in result:
             result["tracking"]["gpu_memory_gb"] = memory()
+        result |= _measure_formats(plan, url)
     # These only load what the gate has passed, or are not judged by their answers.
     ungated = replace(plan.model, gate=False)
     if not plan.quick:
@@ -172,9 +182,8 @@ def _measure_baselines(plan: Plan, weights: "Checkpoint", ours: Result) -> Resul
         log.info("Timing transformers: %s.", kind)
         try:
             tasks = timed_tasks & set(tasks_of(weights.stages)) if kind == "bf16" else ()
-            timed = baselines.measure(
-                kind, weights.folder, server["size"], device, plan.workload, plan.fewer, tasks
-            )
+            job = (weights.folder, server["size"], device, plan.workload, plan.fewer, tasks)
+            timed = baselines.measure(kind, *job, kind == "bf16" and "formats" in ours)
         except RuntimeError as error:  # no compiler, or no memory left beside a server
             log.warning("The %s baseline failed, and is left out: %s", kind, error)
             continue
@@ -206,6 +215,8 @@ def _headlines(result: Result) -> Result:
         for x in map(str, tracking.OBJECTS)
     ]
     median, model = get("one_client", "median_ms"), get("one_client", "stages_ms", "model")
+    stages = get("one_mask", "stages_ms") or {}
+    inside = sum(stages.get(stage, 0) for stage in scenarios.MODEL_STAGES)
     return {
         "speedup_vs_bf16": ratio(get("baselines", "bf16", "median_ms"), median),
         "model_speedup_vs_bf16": ratio(get("baselines", "bf16", "stages_ms", "model"), model),
@@ -221,6 +232,8 @@ def _headlines(result: Result) -> Result:
         "tracking_speedup_vs_bf16": min(filter(None, speedups), default=None),
         "tracking_fps_with_a_phrase": ratio(1000, get("tracking", "phrase", "sustained_ms")),
         "extra_for_4k_ms": gap("jpeg_4k", "jpeg_1080p"),
+        "outside_model_ms": round(get("one_mask", "median_ms") - inside, 2) if inside else None,
+        **formats.headlines(get("formats") or {}, get("baselines", "bf16", "formats") or {}),
         "gpu_memory_gb": get("max_batch_1", "gpu_memory_gb"),
         "gpu_memory_default_gb": get("first_start", "gpu_memory_gb"),
         "warm_start_seconds": get("warm_start", "start_seconds"),
