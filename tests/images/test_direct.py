@@ -102,6 +102,7 @@ def test_a_png_with_too_few_or_too_many_rows_is_declined():
     assert not is_taken(pictures.png(9, 40, 8, 0, zlib.compress(b"\5" * 400)))
 
 
+@pytest.mark.filterwarnings("ignore::UserWarning")
 @pytest.mark.parametrize("name", PLAIN)
 def test_a_damaged_file_is_declined_or_read_alike(name):
     whole, random, taken = PLAIN[name], np.random.default_rng(0), 0
@@ -112,7 +113,9 @@ def test_a_damaged_file_is_declined_or_read_alike(name):
     assert 0 < taken < 100
 
 
-def test_a_jpeg_that_is_cut_and_closed_is_declined():
+def test_a_jpeg_that_is_cut_is_declined():
+    data = PLAIN["MPO"]
+    assert not is_taken(data[: data.index(b"\xff\xda")])
     for mode in ("L", "RGB"):
         assert not is_taken(saved(PICTURE.convert(mode), "JPEG")[:-200] + b"\xff\xd9more")
 

@@ -25,17 +25,17 @@ def test_the_end_is_found_at_any_place_in_a_block(monkeypatch):
 @pytest.mark.parametrize("options", [{}, {"progressive": True}, {"restart_marker_blocks": 1}])
 def test_a_thumbnails_end_is_not_the_pictures(options):
     data = saved(NOISE, "JPEG", comment=saved(NOISE.reduce(8), "JPEG"), **options)
-    assert jpeg.picture_end(data + FILM) == len(data)
-    assert jpeg.picture_end(data[:-1]) is None
+    assert jpeg.last_scan_stop(data + FILM) == len(data) - 2
     assert jpeg.without_trailer(data + FILM) == (data + FILM if "progressive" in options else data)
 
 
 @pytest.mark.parametrize("mode", ["RGB", "L"])
 def test_a_first_picture_that_ends_early_is_refused(mode):
     for data in with_trailers(NOISE.convert(mode)).values():
-        end = jpeg.picture_end(data)
-        with pytest.raises(InvalidInput, match="its data ends too early"):
-            images.load(data[: end - 900] + data[end - 2 :])
+        stop = jpeg.last_scan_stop(data)
+        for gap in b"", b"\xff", b"\xff\xfe\0\2":  # padding, or a comment
+            with pytest.raises(InvalidInput, match="its data ends too early"):
+                images.load(data[: stop - 900] + gap + data[stop:])
 
 
 @pytest.mark.parametrize("options", [{}, {"progressive": True}])
@@ -44,6 +44,7 @@ def test_a_whole_grey_picture_is_not_taken_for_a_cut_one(options):
         assert images.load(data).getextrema() == ((128, 128),) * 3
 
 
+@pytest.mark.filterwarnings("ignore::UserWarning")
 def test_a_damaged_file_reads_the_same_without_its_trailer(monkeypatch):
     def outcome(data):
         try:
@@ -55,7 +56,7 @@ def test_a_damaged_file_reads_the_same_without_its_trailer(monkeypatch):
     random, trimmed = np.random.default_rng(0), 0
     for whole in with_trailers(NOISE.reduce(2), restart_marker_blocks=2).values():
         for _ in range(100):
-            data, at = bytearray(whole), random.integers(jpeg.picture_end(whole))
+            data, at = bytearray(whole), random.integers(jpeg.last_scan_stop(whole))
             data[at : at + random.integers(3)] = b"\xff" * random.integers(2) + random.bytes(1)
             picture = jpeg.without_trailer(bytes(data))
             trimmed += len(picture) < len(data)

@@ -149,7 +149,11 @@ def test_a_file_that_is_cut_or_overlong_is_flagged(decode, options):
 
 @pytest.mark.parametrize(
     ("channels", "options"),
-    [(..., {"optimize": True}), (..., {"restart_marker_blocks": 2}), ((..., 1), {})],
+    [
+        (..., {"optimize": True}),
+        (..., {"restart_marker_blocks": 2}),
+        pytest.param((..., 1), {}, marks=pytest.mark.slow),
+    ],
 )
 def test_a_damaged_file_is_flagged_or_decoded_as_pillow_does(decode, channels, options):
     whole = saved(picture(56, 40)[channels], **options)

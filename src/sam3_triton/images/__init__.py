@@ -150,7 +150,7 @@ def decode(data: bytes, limits: Limits, page: int | None = None) -> Image.Image:
             from sam3_triton.images import tiff
 
             return tiff.decode(data, page, limits)
-        image = _open(data, limits)
+        image = _open(data := jpeg.without_trailer(data), limits)
         if image.format in _JPEG_FORMATS:
             check_whole_jpeg(image, data)
         if image.format == "PNG":
@@ -260,8 +260,9 @@ def check_whole_jpeg(image: Image.Image, data: bytes) -> None:
     last = image.getpixel((image.width - 1, image.height - 1))
     if not set(last[: len(image.mode)] if isinstance(last, tuple) else [last]) <= {127, 128}:
         return
-    if (picture := data[: jpeg.picture_end(data)]).endswith(jpeg.END):
-        longer = Image.open(io.BytesIO(picture[:-2] + bytes(range(1, 255)) + jpeg.END))
+    if stop := jpeg.last_scan_stop(data):
+        more = bytes(range(1, 255)) + jpeg.END
+        longer = Image.open(io.BytesIO(data[:stop].rstrip(b"\xff") + more))
         if longer.tobytes() != image.tobytes():
             raise InvalidImage("the image is truncated or damaged: its data ends too early")
 

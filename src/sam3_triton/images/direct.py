@@ -14,7 +14,7 @@ from PIL import Image, ImageFile
 
 from sam3_triton import images
 from sam3_triton.errors import InvalidImage
-from sam3_triton.images import png
+from sam3_triton.images import jpeg, png
 from sam3_triton.images.samples import orientation, upright_rgb
 from sam3_triton.limits import Limits
 
@@ -40,6 +40,8 @@ def decode(data: bytes, limits: Limits, allocate: Allocate) -> Stored | None:
     # Told to load truncated files, Pillow would leave a part of the memory as it found it.
     if not (reader := readers.get(data[:2])) or ImageFile.LOAD_TRUNCATED_IMAGES:
         return None
+    if len(data) <= limits.max_bytes:
+        data = jpeg.without_trailer(data)
     try:
         return reader(images.open_header(data, limits), data, allocate)
     except InvalidImage:
@@ -59,7 +61,8 @@ def _png(_: Image.Image, data: bytes, allocate: Allocate) -> Stored | None:
 
 def _jpeg(image: Image.Image, data: bytes, allocate: Allocate) -> Stored | None:
     """Pillow's own decoder is as quick as any, once it has no copies to make."""
-    if image.mode not in ("L", "RGB"):
+    # With no scan to decode, Pillow would take the memory for a picture that it had loaded.
+    if image.mode not in ("L", "RGB") or not getattr(image, "tile", None):
         return None
     layout, channels = ("L", 1) if image.mode == "L" else ("RGBX", 4)
     out = allocate((image.height, image.width, channels))

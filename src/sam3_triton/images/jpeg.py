@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from itertools import pairwise
 
 import numpy as np
 
@@ -14,18 +15,22 @@ _BLOCK = 2**18  # bytes that are searched at once, and stay in the processor's c
 _SMALL_FILE = 2**19
 
 
-def picture_end(data: bytes) -> int | None:
-    """The place after its closing marker, past which no decoder reads. None if there is none."""
-    scanned = False
-    for marker, after in _markers(data):
-        if marker == END and scanned:
-            return after
-        scanned |= marker == _SCAN
-    return None
+def last_scan_stop(data: bytes) -> int | None:
+    """The place of the marker at which the first picture's coded data stops, if there is one."""
+    stop = None
+    for (earlier, _), (marker, after) in pairwise(_markers(data)):
+        if earlier == _SCAN:
+            stop = after - len(marker)
+        if marker == END and stop:
+            break
+    return stop
 
 
 def only_scan_end(data: bytes, start: int) -> int | None:
-    """The same, several times sooner, for a picture of one scan whose data begins at `start`."""
+    """The place after the closing marker of a picture of one scan, whose data begins at `start`.
+
+    NumPy finds it several times sooner than `re` or `bytes.find`.
+    """
     closing = int.from_bytes(END, "little")
     for block in range(start, len(data) - 1, _BLOCK):
         ends = []
@@ -39,7 +44,10 @@ def only_scan_end(data: bytes, start: int) -> int | None:
 
 
 def without_trailer(data: bytes) -> bytes:
-    """Less what follows a JPEG of one scan, if that is worth a copy. It holds none of its pixels."""
+    """Less what follows a JPEG of one scan, if that is worth a copy.
+
+    Decoding starts with this too, so a client that sends only the result gets the same answer.
+    """
     if len(data) < _SMALL_FILE or not data.startswith(START):
         return data
     channels = None
