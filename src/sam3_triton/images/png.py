@@ -8,7 +8,7 @@ import io
 import struct
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 from imagecodecs import spng_decode
@@ -21,6 +21,7 @@ _CHANNELS = {0: 1, 2: 3, 6: 4}  # by colour type
 _COLOUR_TYPES = {channels: kind for kind, channels in _CHANNELS.items()}
 _NOT_PLAIN = (b"IHDR", b"acTL", b"fcTL", b"fdAT", b"DDAT")
 _BAND_BYTES = 2**18
+_ZlibError = cast(type[Exception], zlib_ng.error)  # its stubs call it an instance
 
 
 class Png(NamedTuple):
@@ -59,7 +60,7 @@ def decode(png: Png, out: NDArray[np.uint8]) -> bool:
         with ThreadPoolExecutor(1, "sam3-png") as helper:
             for done in [helper.submit(_unfilter, *band, out) for band in _bands(png)]:
                 done.result()
-    except (zlib_ng.error, RuntimeError):  # libspng's are of the second kind
+    except (_ZlibError, RuntimeError):  # libspng's are of the second kind
         return False
     return True
 
@@ -84,10 +85,10 @@ def _bands(png: Png) -> Iterator[tuple[int, bytes]]:
     for top in range(0, height, rows):
         wanted = min(rows, height - top) * row_bytes
         if len(band := inflate(wanted)) < wanted:
-            raise zlib_ng.error("too few rows")
+            raise _ZlibError("too few rows")
         yield top, band
     if inflate(1) or not inflater.eof:  # only at its end is the checksum compared
-        raise zlib_ng.error("no end after the last row")
+        raise _ZlibError("no end after the last row")
 
 
 def _unfilter(top: int, band: bytes, out: NDArray[np.uint8]) -> None:
