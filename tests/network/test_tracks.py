@@ -75,6 +75,7 @@ def their_session(objects, device):
     return session
 
 
+@pytest.mark.timeout(1800)
 @pytest.mark.parametrize("precision", ["fp32", "fp16"])
 @pytest.mark.parametrize(
     ("device", "count"),
@@ -118,6 +119,7 @@ def test_clicked_objects_are_followed_through_a_pan(parts, device, count, precis
     assert drift < 5  # it stays on its spot of the photograph
 
 
+@pytest.mark.timeout(1800)
 @pytest.mark.parametrize("precision", ["fp32", "fp16"])
 @pytest.mark.parametrize(
     ("runtime", "device"),
