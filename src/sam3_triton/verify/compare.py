@@ -180,7 +180,8 @@ def store_answers(path: Path, model: Deployment, phrases: Sequence[str] = ()) ->
     samples = usual_samples()
     if phrases:
         samples = [sample._replace(prompts=as_prompts(list(phrases))) for sample in samples]
-    questions = Questions(samples, model.spec, model.tokenizer, 0, *_asked(model.info(), None))
+    tasks = SELECT in model.tasks, TRACK in model.tasks
+    questions = Questions(samples, model.spec, model.tokenizer, 0, *tasks)
     expected = from_reference(questions, Path(model.weights), model.device)
     stored = StoredAnswers(samples, expected.answers, expected.selections, expected.tracks)
     stored_answers.write(path, model.spec, stored)
