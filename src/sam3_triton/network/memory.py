@@ -71,7 +71,7 @@ class MemoryEncoder(nn.Module):
         x = share * self.config.sigmoid_scale_for_mem_enc + self.config.sigmoid_bias_for_mem_enc
         x = x.permute(0, 2, 3, 1)
         for shrink, norm in zip(self.shrink, self.norms, strict=True):
-            x = F.gelu(norm(shrink(x)).value)
+            x = ops.ACTIVATIONS["gelu"](norm(shrink(x)).value)
         x = self.of_mask(x).float() + self.of_image(click_feat_2.permute(0, 2, 3, 1))
         memory = self.project(self.fuse(x)).flatten(1, 2)
         is_empty = masks.flatten(1).amax(1) <= 0
