@@ -62,7 +62,8 @@ def test_stored_answers_judge_clicks_too(quick, folder, stage, output, factor, m
     corrupt(*[folder / f"{stage}.onnx"] * 2, output, factor)
     model = materialise(replace(HALF, checkpoint=str(folder), max_batch=1))
     failures = {(x.stage, x.measure) for x in compare.verify_deployment(model).failures}
-    assert ("selections", measure) in failures and {x[0] for x in failures} == {"selections"}
+    assert ("selections", measure) in failures
+    assert {x[0] for x in failures} == {"selections", *["tracks"] * (stage == "click-neck")}
 
 
 def test_stored_answers_judge_the_tracker_and_only_tracking_is_lost(quick, said, folder):

@@ -112,7 +112,8 @@ def _trace(
     )
     for name in ("torch.onnx", "onnxscript"):
         logging.getLogger(name).setLevel(logging.ERROR)
-    torch.fx.config.do_not_emit_stack_traces = True  # they take a tenth of the time
+    # They are slow to make, and are dropped below.
+    torch.fx.config.do_not_emit_stack_traces = True  # type: ignore[attr-defined]
     with warnings.catch_warnings(action="ignore"):  # about the exporter's own internals
         program = torch.onnx.export(
             module,

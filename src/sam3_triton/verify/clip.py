@@ -83,8 +83,8 @@ class Rehearsal:
             self._features = neck(frame)
             for past in self._pasts:
                 ages = list(range(number, 0, -1))
-                recalled = self._attend(past, [0, *ages[1:]], ages).outputs
-                past.append(self._see(self._decode(FOLLOWED, **recalled)))
+                recalled = self._attend(past, [0, *ages[1:]], ages).outputs["track_features"]
+                past.append(self._see(self._decode(FOLLOWED, track_features=recalled)))
 
     @property
     def answers(self) -> list[Tensors]:
@@ -106,7 +106,7 @@ class Rehearsal:
         ]
         followed = [past[-1].decoding for past in self._pasts]
         corrected = self._decode(
-            FOLLOWED, largest_objects(self._sample)[-1], **attending[0].outputs
+            FOLLOWED, largest_objects(self._sample)[-1], attending[0].outputs["track_features"]
         )
         decoding = [
             followed[1],
