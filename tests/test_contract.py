@@ -60,5 +60,5 @@ def test_they_export_serve_and_cross_the_wire(pipeline, tmp_path):
 
 def test_an_export_without_the_stage_is_whole_and_says_what_it_lacks():
     said, _ = ask(f"--checkpoint={export_folder()}", "--no-gate")
-    assert (said["tasks"], said["circles"]) == (["detect", "select"], 3)
+    assert (said["tasks"], said["circles"]) == (["detect", "select", "track"], 3)
     assert "cannot measure: it lacks meter" in said["refused"]

@@ -33,6 +33,7 @@ MAX_OBJECTS = 8  # in one call of the click decoder
 MAX_CLICKS = 64  # for one object
 CLICK_MASKS = 4  # of one object: one for hints that leave no doubt, and three guesses
 MAX_TRACKS = 16  # in one call of the tracker's stages
+PLANNED_TRACKS = 4  # in one run of a plan, which holds room for so many from its start
 MEMORY_WIDTH = 64
 PADDING_LABEL = -10  # marks a box, point, memory or pointer that holds nothing
 NO_POINT = -1  # the one label of a tracked object that has no clicks on this frame
@@ -164,6 +165,10 @@ def axis_ranges(spec: ModelSpec, max_images: int = MAX_IMAGES) -> dict[str, Rang
         "memories": Range(1, memories, memories, example=8),
         "pointers": Range(1, pointers, pointers, example=13),
     }
+
+
+def plan_ranges(spec: ModelSpec, max_images: int) -> dict[str, Range]:
+    return axis_ranges(spec, max_images) | {"tracks": Range(1, PLANNED_TRACKS, PLANNED_TRACKS)}
 
 
 def pyramid(rows: int | str) -> tuple[TensorSpec, ...]:
@@ -334,7 +339,7 @@ TASKS = {
     TRACK: TaskSpec(
         (*DETECTOR, CLICK_NECK, *TRACKING),
         "sam3_triton.request:TrackRequest",
-        "sam3_triton.pipeline.track:Track",
+        "sam3_triton.pipeline.track:Follow",
         weights=("tracker_neck.fpn_layers.", "tracker_model.memory_attention."),
         model=TRACKER,
     ),

@@ -85,7 +85,7 @@ def test_all_stages_build_into_a_repository(sam3, tmp_path, precision):
         assert config.max_batch_size == (largest if stage in (VISION, TEXT) else 0)
     assert manifest["graphs"][DECODER]["recipe"]["profiles"]["mask_ranks"] == [[1], [30], [30]]
     memories = manifest["graphs"][MEMORY_ATTENTION]["recipe"]["profiles"]["memory_ages"]
-    assert memories == [[1, 1], [4, 10], [16, 10]]
+    assert memories == [[1, 1], [4, 10], [4, 10]]
 
 
 @pytest.mark.slow

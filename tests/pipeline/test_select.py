@@ -23,7 +23,7 @@ from sam3_triton import (
 from sam3_triton.local import load
 from sam3_triton.pipeline import Pipeline
 from sam3_triton.pipeline.mask_rle import outline
-from sam3_triton.pipeline.select import Outline, as_detections, read_masks
+from sam3_triton.pipeline.select import Selected, as_detections, read_masks
 from sam3_triton.request import DetectRequest, SelectRequest
 
 CIRCLE, SQUARE = Point(338, 66), Box(29, 34, 119, 119)
@@ -78,7 +78,7 @@ def test_one_click_or_an_unstable_mask_takes_the_best_guess(hints, margin, score
 
 def test_an_empty_mask_keeps_its_row():
     masks, boxes = outline(torch.tensor([-1.0, 1.0]).view(2, 1, 1), 3, 3)
-    found = as_detections((3, 3), 2, list(map(Outline, [0.1, 0.9], masks, boxes)))
+    found = as_detections((3, 3), 2, list(map(Selected, [0.1, 0.9], masks, boxes)))
     assert found.boxes.tolist() == [[0, 0, 0, 0], [0, 0, 3, 3]]
     assert found.warnings == ["object 1 has an empty mask; give it more hints"]
 

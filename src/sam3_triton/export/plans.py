@@ -11,7 +11,7 @@ from pathlib import Path
 from sam3_triton.artifacts.configs import plan_config, to_text
 from sam3_triton.artifacts.manifest import BUILD
 from sam3_triton.artifacts.tensors import profiles
-from sam3_triton.contract import axis_ranges
+from sam3_triton.contract import plan_ranges
 from sam3_triton.errors import require_extra
 from sam3_triton.export import builder
 from sam3_triton.export.bundle import Bundle, Graph, writing
@@ -28,7 +28,7 @@ log = logging.getLogger(__name__)
 
 def cached_plans(onnx: Bundle, target: Target) -> Bundle:
     """Where the plans for these graphs belong in the cache. Nothing is written yet."""
-    ranges, graphs = axis_ranges(onnx.spec, target.max_batch), {}
+    ranges, graphs = plan_ranges(onnx.spec, target.max_batch), {}
     for name, graph in onnx.graphs.items():
         recipe = replace(target.recipe(graph.recipe), profiles=profiles(graph.tensors, ranges))
         # Machines that share a cache must not replace each other's plans.
@@ -79,7 +79,7 @@ def build_to(folder: Path, onnx: Bundle, target: Target) -> Bundle:
                 log.info("Replacing %s: %s.", name, "; ".join(faults) or "there is a newer build")
             plans.copy(cached.graphs[name], graph)
         for name, graph in plans.graphs.items():
-            config = plan_config(graph.tensors, axis_ranges(plans.spec, target.max_batch))
+            config = plan_config(graph.tensors, plan_ranges(plans.spec, target.max_batch))
             write_text(folder / name / "config.pbtxt", to_text(config))
         plans.add_tokenizer(folder)
     return plans

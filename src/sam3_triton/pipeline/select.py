@@ -34,7 +34,7 @@ _TOP_LEFT, _BOTTOM_RIGHT = 2, 3  # labels of a box's corners
 Size = tuple[int, int]  # width and height
 
 
-class Outline(NamedTuple):
+class Selected(NamedTuple):
     score: float
     rle: memoryview
     box: NDArray[np.float32]
@@ -63,7 +63,7 @@ class Select(Handler):
         if job.backbone is not None:
             with self._turn, job.watch("neck"):
                 job.features = self._runner.run(CLICK_NECK, {BACKBONE_FEATURES: job.backbone})
-        found: list[Outline] = []
+        found: list[Selected] = []
         for chunk in chunks(objects, MAX_OBJECTS):
             with self._turn, job.watch("decoder"):
                 inputs = job.features | point_tensors(chunk, *job.size)
@@ -106,7 +106,7 @@ def point_tensors(objects: Sequence[Hints], width: int, height: int) -> dict[str
 
 def read_masks(
     decoded: Mapping[str, Tensor], objects: Sequence[Hints], size: Size, alternatives: bool
-) -> list[Outline]:
+) -> list[Selected]:
     """Each object's answer, or its three alternatives."""
     logits, scores = decoded["click_masks"], decoded["click_scores"]
     # Chosen on the GPU, so that the host waits only for the masks.
@@ -123,11 +123,11 @@ def read_masks(
     chosen = logits.take_along_dim(places[..., None, None], 1)
     masks, boxes = outline(chosen.flatten(0, 1), size[1], size[0])
     best = finite(numbers.wait().numpy())[:, : places.shape[1]]
-    return list(map(Outline, best.ravel().tolist(), masks, boxes))
+    return list(map(Selected, best.ravel().tolist(), masks, boxes))
 
 
 def as_detections(
-    size: Size, count: int, found: Sequence[Outline], with_masks: bool = True
+    size: Size, count: int, found: Sequence[Selected], with_masks: bool = True
 ) -> Detections:
     """An object whose mask is empty keeps its row, so that the others keep theirs."""
     table = np.array([x.score for x in found], np.float32).reshape(count, -1)

@@ -13,7 +13,7 @@ from sam3_triton.artifacts.configs import Signature
 from sam3_triton.contract import ModelSpec
 from sam3_triton.errors import ServerError
 from sam3_triton.runners.base import Runner, settle
-from sam3_triton.runners.buffers import call_of
+from sam3_triton.runners.buffers import call_of, few_tracks_at_a_time
 
 
 class BlsRunner(Runner):
@@ -35,6 +35,7 @@ class BlsRunner(Runner):
             device.index or 0,
         )
 
+    @few_tracks_at_a_time
     def run(
         self, stage: str, inputs: Mapping[str, Tensor], outputs: Sequence[str] | None = None
     ) -> dict[str, Tensor]:

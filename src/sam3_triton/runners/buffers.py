@@ -1,15 +1,19 @@
 """Tensors as a graph, a plan or a Triton model wants them."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
+from functools import wraps
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor
 
 from sam3_triton.artifacts.configs import Signature
 from sam3_triton.artifacts.tensors import output_shapes
-from sam3_triton.contract import STAGES, ModelSpec, StageSpec, axis_ranges
+from sam3_triton.contract import PLANNED_TRACKS, STAGES, TRACKING, ModelSpec, StageSpec, axis_ranges
 from sam3_triton.errors import InvalidInput
 from sam3_triton.runners.base import Tensors
+
+Run = TypeVar("Run", bound=Callable[..., Tensors])
 
 
 def call_of(
@@ -64,6 +68,22 @@ def buffers_for(
         name: torch.empty(shapes[name], dtype=getattr(torch, dtype), device=device)
         for name, dtype in types.outputs.items()
     }
+
+
+def few_tracks_at_a_time(run: Run) -> Run:
+    """For the `run` of a runner whose stages may be plans."""
+
+    @wraps(run)
+    def sliced(
+        self: Any, stage: str, inputs: Mapping[str, Tensor], outputs: Sequence[str] | None = None
+    ) -> Tensors:
+        if stage not in TRACKING:
+            return run(self, stage, inputs, outputs)
+        return in_slices(
+            lambda some: run(self, stage, some, outputs), stage, inputs, PLANNED_TRACKS
+        )
+
+    return cast(Run, sliced)
 
 
 def in_slices(

@@ -13,7 +13,7 @@ from sam3_triton.contract import DECODER, DETECTOR, TEXT, VISION, ModelSpec, is_
 from sam3_triton.errors import InvalidInput, ServerError
 from sam3_triton.host import keys
 from sam3_triton.runners.base import Runner
-from sam3_triton.runners.buffers import call_of
+from sam3_triton.runners.buffers import call_of, few_tracks_at_a_time
 
 
 class GrpcModels(Runner):
@@ -42,6 +42,7 @@ class GrpcModels(Runner):
             self._configs[stage] = self._transport.run(self._transport.config(stage), self._timeout)
         return self._configs[stage]
 
+    @few_tracks_at_a_time
     def run(
         self, stage: str, inputs: Mapping[str, Tensor], outputs: Sequence[str] | None = None
     ) -> dict[str, Tensor]:

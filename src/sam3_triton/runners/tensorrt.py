@@ -12,7 +12,7 @@ from sam3_triton.artifacts.toolkit import find_toolkit, load_bindings
 from sam3_triton.deployment import Deployment
 from sam3_triton.errors import ServerError, SetupError
 from sam3_triton.runners.base import Runner, Tensors, current_device
-from sam3_triton.runners.buffers import buffers_for
+from sam3_triton.runners.buffers import buffers_for, few_tracks_at_a_time
 
 
 class TensorRTRunner(Runner):
@@ -39,6 +39,7 @@ class TensorRTRunner(Runner):
                 raise SetupError(f"{toolkit} cannot load {path}:{self._logger.take_errors()}")
             self._engines[stage], self._contexts[stage] = engine, context
 
+    @few_tracks_at_a_time
     def run(
         self, stage: str, inputs: Mapping[str, Tensor], outputs: Sequence[str] | None = None
     ) -> Tensors:

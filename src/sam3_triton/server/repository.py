@@ -35,9 +35,9 @@ class TritonPythonModel:
         self._arguments, self._tracker = arguments, None
 
     def execute(self, requests):
-        from sam3_triton.server.models.tracker import Tracker
+        from sam3_triton.server.models.tracker import TrackerModel
 
-        self._tracker = self._tracker or Tracker(self._arguments)
+        self._tracker = self._tracker or TrackerModel(self._arguments)
         self._tracker.execute(requests)
 
     def finalize(self):

@@ -3,7 +3,7 @@
 import numpy as np
 import torch
 
-from sam3_triton.pipeline.track.fates import Candidates, Judge, Track, least_to_start
+from sam3_triton.pipeline.track.fates import Judge, Sightings, Track, least_to_start
 from sam3_triton.pipeline.track.memories import Moment, past_tensors, remember
 from sam3_triton.request import BY_HAND, TrackRequest
 from sam3_triton.tracker_rules import TrackerRules
@@ -20,7 +20,7 @@ def judge(tracks, spans, found=(), frame=1, rate=10, **options):
     """`found` are (span, score, prompt)."""
     lines = np.array([np.isin(range(60), x) for x in (*spans, *(x[0] for x in found))], "f4")
     scores, prompts = np.array([x[1] for x in found], "f4"), np.array([x[2] for x in found], int)
-    candidates = Candidates(scores, prompts, scores >= RULES.new_det_thresh)
+    candidates = Sightings(scores, prompts, scores >= RULES.new_det_thresh)
     arguments = frame, frame / rate, tracks, candidates, lines @ lines.T
     return Judge(RULES, TrackRequest(b"", **options), *arguments).decide(np.ones(len(tracks)))
 

@@ -13,7 +13,7 @@ from sam3_triton.pipeline.phrases import Phrases
 from sam3_triton.pipeline.tokenizer import Tokenizer
 from sam3_triton.pipeline.track.finder import Finder, Sought
 from sam3_triton.pipeline.track.follower import Follower
-from sam3_triton.pipeline.track.frame import Frame
+from sam3_triton.pipeline.track.frame import Passage
 from sam3_triton.pipeline.track.streams import Place, Scene
 from sam3_triton.prompts import Prompt, identity
 from sam3_triton.request import TrackRequest
@@ -27,7 +27,7 @@ class TrackJob(Job):
     limits: Limits = field(default_factory=Limits)
 
 
-class Track(Handler):
+class Follow(Handler):
     job_type = TrackJob
     needs_backbone = True
 
@@ -60,7 +60,7 @@ class Track(Handler):
         request, options, spec = job.request, place.options, self._deployment.spec
         scene = replace(scene, sought=scene.sought + self._newly_sought(job, scene, options))
         time = place.arrived if request.time is None else request.time
-        frame = Frame(job, options, scene, time, spec, follower, self._turn)
+        frame = Passage(job, options, scene, time, spec, follower, self._turn)
         frame.follow()
         sought = () if request.seeds_only else scene.sought
         found = Finder(self._runner, spec, self._turn).find(

@@ -37,7 +37,7 @@ class Track:
     gone_at: float = 0.0
 
 
-class Candidates(NamedTuple):
+class Sightings(NamedTuple):
     """A frame's detections, best first."""
 
     scores: NDArray[np.float32]
@@ -67,7 +67,7 @@ class Judge:
         frame: int,
         time: float,
         tracks: Sequence[Track],
-        candidates: Candidates,
+        candidates: Sightings,
         shared: NDArray[np.float32],
     ) -> None:
         self._rules, self._options, self._frame, self._time = rules, options, frame, time

@@ -16,7 +16,7 @@ from sam3_triton.pipeline import prompting
 from sam3_triton.pipeline.detect import FEWEST_MASKS, SCORING, Reading
 from sam3_triton.pipeline.job import Job
 from sam3_triton.pipeline.mask_rle import encode_as_bytes
-from sam3_triton.pipeline.track.fates import Candidates, least_to_start
+from sam3_triton.pipeline.track.fates import Sightings, least_to_start
 from sam3_triton.prompts import Prompt
 from sam3_triton.runners.base import Runner, upload
 
@@ -41,8 +41,8 @@ class Row(NamedTuple):
 
 
 @dataclass
-class Found:
-    candidates: Candidates
+class Findings:
+    candidates: Sightings
     logits: Tensor  # the candidates'
     best_scores: list[float] = field(default_factory=list)
     untracked: list[Row] = field(default_factory=list)
@@ -56,11 +56,11 @@ class Finder:
     ) -> None:
         self._runner, self._spec, self._turn = runner, spec, turn
 
-    def find(self, job: Job, sought: Sequence[Sought], untracked: bool, depth: int) -> Found:
+    def find(self, job: Job, sought: Sequence[Sought], untracked: bool, depth: int) -> Findings:
         """`depth` is that of the last frame: painting too few masks costs a second pass."""
-        nothing = Candidates(np.empty(0, np.float32), np.empty(0, np.intp), np.empty(0, bool))
+        nothing = Sightings(np.empty(0, np.float32), np.empty(0, np.intp), np.empty(0, bool))
         side = self._spec.grid * 4
-        found = Found(nothing, torch.empty(0, side, side, device=self._runner.device))
+        found = Findings(nothing, torch.empty(0, side, side, device=self._runner.device))
         geometry: prompting.Geometry = {}
         for chunk in prompting.chunks(range(len(sought))):
             own = [sought[index] for index in chunk]
@@ -77,7 +77,7 @@ class Finder:
 
     def _add(
         self,
-        found: Found,
+        found: Findings,
         job: Job,
         inputs: dict[str, Tensor],
         sought: Sequence[Sought],
@@ -108,14 +108,14 @@ class Finder:
                 Row, [0] * len(rows), first + rows, scores, boxes[rows, ranks], masks
             )
         least = np.array([least_to_start(x.conf, self._spec.tracker) for x in sought], np.float32)
-        new = Candidates(scores, first + rows, scores >= least[rows])
-        joined = Candidates(*map(np.concatenate, zip(found.candidates, new, strict=True)))
+        new = Sightings(scores, first + rows, scores >= least[rows])
+        joined = Sightings(*map(np.concatenate, zip(found.candidates, new, strict=True)))
         best = np.argsort(-joined.scores, kind="stable")[:_MOST_CANDIDATES]
         if len(best) < len(joined.scores):
             found.warnings.append(
                 f"only a frame's best {_MOST_CANDIDATES} detections are tracked; raise conf"
             )
-        found.candidates = Candidates(*(column[best] for column in joined))
+        found.candidates = Sightings(*(column[best] for column in joined))
         found.logits = torch.cat([found.logits, logits.float()])[
             upload(torch.from_numpy(best), device)
         ]

@@ -19,7 +19,7 @@ from sam3_triton.pipeline import mask_rle
 from sam3_triton.pipeline.job import Job, finite
 from sam3_triton.pipeline.track import masks
 from sam3_triton.pipeline.track.fates import Fates, Judge, Track
-from sam3_triton.pipeline.track.finder import Found, Row
+from sam3_triton.pipeline.track.finder import Findings, Row
 from sam3_triton.pipeline.track.follower import Follower, Seen
 from sam3_triton.pipeline.track.memories import Moment, remember
 from sam3_triton.pipeline.track.streams import Scene
@@ -30,7 +30,7 @@ from sam3_triton.runners.base import Download, upload
 _SEED_LEVEL = 0.5  # the logit from which a detection's pixel seeds a track
 
 
-class Frame:
+class Passage:
     """Call `follow`, then `settle`. The constructor checks the request against the scene."""
 
     def __init__(
@@ -102,7 +102,7 @@ class Frame:
                 logits=masks.cleaned(seen.logits, self._rules.fill_hole_area)
             )
 
-    def settle(self, found: Found) -> tuple[Scene, Detections]:
+    def settle(self, found: Findings) -> tuple[Scene, Detections]:
         fates, sureness = self._judge(found)
         known, candidates = len(self._tracks), found.candidates
         on_trial = self._rules.hotstart_delay > 0
@@ -153,7 +153,7 @@ class Frame:
         credit = self._rules.init_trk_keep_alive
         return Track(number, prompt, score, self._scene.frames, self._time, on_trial, credit)
 
-    def _judge(self, found: Found) -> tuple[Fates, list[float]]:
+    def _judge(self, found: Findings) -> tuple[Fates, list[float]]:
         """Also how sure the tracker is that each object is in view."""
         seen = self._seen
         with self._turn:
@@ -175,7 +175,7 @@ class Frame:
         return judge.decide(presence), torch.tensor(presence).double().sigmoid().tolist()
 
     def _masks(
-        self, found: Found, fates: Fates, rows: list[int]
+        self, found: Findings, fates: Fates, rows: list[int]
     ) -> tuple[Tensor, Tensor, list[Tensor]]:
         """Logits to show and to remember, and pointers: of these rows, then of the newborn."""
         shown, seeds = (
@@ -221,7 +221,7 @@ class Frame:
         return warnings
 
     def _answer(
-        self, scene: Scene, in_view: list[Row], found: Found, warnings: list[str]
+        self, scene: Scene, in_view: list[Row], found: Findings, warnings: list[str]
     ) -> Detections:
         labels = [x.prompt.label for x in scene.sought] + [BOX_LABEL] * scene.has_clicks
         best = found.best_scores or [0.0] * len(scene.sought)

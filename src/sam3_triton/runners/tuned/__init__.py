@@ -47,15 +47,15 @@ from sam3_triton.runners.tuned.stage import Stage, Tensors
 log = logging.getLogger(__name__)
 
 _KINDS: dict[str, type[Stage]] = {
-    VISION: detector.Vision,
-    TEXT: detector.Text,
-    GEOMETRY: detector.Geometry,
-    DECODER: detector.Decoder,
-    CLICK_NECK: clicks.ClickNeck,
-    CLICK_DECODER: clicks.ClickDecoder,
-    MEMORY_ATTENTION: tracker.MemoryAttention,
-    TRACK_DECODER: tracker.TrackDecoder,
-    MEMORY_ENCODER: tracker.MemoryEncoder,
+    VISION: detector.VisionGraphs,
+    TEXT: detector.TextGraphs,
+    GEOMETRY: detector.GeometryGraphs,
+    DECODER: detector.DecoderGraphs,
+    CLICK_NECK: clicks.ClickNeckGraphs,
+    CLICK_DECODER: clicks.ClickDecoderGraphs,
+    MEMORY_ATTENTION: tracker.MemoryAttentionGraphs,
+    TRACK_DECODER: tracker.TrackDecoderGraphs,
+    MEMORY_ENCODER: tracker.MemoryEncoderGraphs,
 }
 
 

@@ -18,7 +18,7 @@ from sam3_triton.runners.tuned.stage import Stage, Tensors, check, fill
 _OBJECTS_AT_ONCE = 2  # each has a copy of the image at the masks' resolution
 
 
-class ClickNeck(Stage):
+class ClickNeckGraphs(Stage):
     guest_of, has_kernels = DECODER, False
 
     def capture(self) -> None:
@@ -31,7 +31,7 @@ class ClickNeck(Stage):
         return dict(zip(STAGES[self.name].output_names, levels, strict=True))
 
 
-class ClickDecoder(Stage):
+class ClickDecoderGraphs(Stage):
     guest_of, has_kernels = DECODER, False
 
     def capture(self) -> None:

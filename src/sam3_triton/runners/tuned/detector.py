@@ -15,7 +15,7 @@ from sam3_triton.runners.base import upload
 from sam3_triton.runners.tuned.stage import Stage, Tensors, check, fill
 
 
-class Vision(Stage):
+class VisionGraphs(Stage):
     def capture(self) -> None:
         size = self.spec.image_size
         self.images = self.zeros(self.most, 3, size, size)
@@ -41,7 +41,7 @@ class Vision(Stage):
         return out | {"fpn_pos_2": self.module.neck.position.expand(count, -1, -1, -1)}
 
 
-class Text(Stage):
+class TextGraphs(Stage):
     def capture(self) -> None:
         self.ids = self.zeros(self.most, self.spec.text_length, dtype=torch.int64)
         self.mask = torch.ones_like(self.ids)
@@ -58,7 +58,7 @@ class Text(Stage):
         return {"text_features": features.clone(), "text_mask": mask.clone()}
 
 
-class Geometry(Stage):
+class GeometryGraphs(Stage):
     def capture(self) -> None:
         self.boxes = self.zeros(self.most, MAX_BOXES, 4, dtype=torch.float32)
         self.labels = self.zeros(self.most, MAX_BOXES, dtype=torch.int64)
@@ -89,7 +89,7 @@ class Geometry(Stage):
         return {"geometry_features": features, "geometry_mask": mask}
 
 
-class Decoder(Stage):
+class DecoderGraphs(Stage):
     def capture(self) -> None:
         tokens = self.spec.text_length + MAX_BOXES + 1
         self.prompt = self.zeros(self.most, tokens, self.spec.width, dtype=torch.float32)

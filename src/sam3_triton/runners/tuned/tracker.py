@@ -19,7 +19,7 @@ from sam3_triton.runners.tuned.stage import Stage, Tensors, check, fill
 _GROUP = 4
 
 
-class MemoryAttention(Stage):
+class MemoryAttentionGraphs(Stage):
     def capture(self) -> None:
         self.most, rules = _GROUP, self.spec.tracker
         self.image = self.feature_map()
@@ -51,7 +51,7 @@ class MemoryAttention(Stage):
         return self.in_groups(_count(inputs["memories"]), recall)
 
 
-class TrackDecoder(Stage):
+class TrackDecoderGraphs(Stage):
     guest_of = MEMORY_ATTENTION
 
     def capture(self) -> None:
@@ -97,7 +97,7 @@ class TrackDecoder(Stage):
         return self.in_groups(_count(kinds), decode)
 
 
-class MemoryEncoder(Stage):
+class MemoryEncoderGraphs(Stage):
     guest_of = MEMORY_ATTENTION
 
     def capture(self) -> None:

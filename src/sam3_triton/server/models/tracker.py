@@ -29,7 +29,7 @@ _WORKERS = {"cuda": 3, "cpu": 2}  # one frame is decoded and seen while others a
 _SWEEP_SECONDS = 1.0
 
 
-class Tracker:
+class TrackerModel:
     def __init__(self, arguments: Mapping[str, str]) -> None:
         self._reception = reception = Reception(arguments)
         self._settings, self._replies = reception.settings, reception.replies
