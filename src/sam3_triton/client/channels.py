@@ -50,7 +50,7 @@ class RemoteChannel(Channel):
         try:
             if starts:
                 self._check()
-            lease = self._shared and self._shared.place(tensors["image"], self._timeout)
+            lease = self._shared.place(tensors["image"], self._timeout) if self._shared else None
         except Sam3Error as error:
             return self._owed.append(error)
         more = {"region": lease.region.name} if lease else {}

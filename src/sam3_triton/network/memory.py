@@ -48,7 +48,7 @@ class MemoryEncoder(nn.Module):
         shape = own.mask_downsampler_kernel_size, stride, own.mask_downsampler_padding
         layers = [w / "mask_downsampler.layers" / step for step in range(steps)]
         self.shrink = nn.ModuleList(
-            Conv(x / "conv", *widths[n : n + 2], *shape) for n, x in enumerate(layers)
+            Conv(x / "conv", widths[n], widths[n + 1], *shape) for n, x in enumerate(layers)
         )
         self.norms = nn.ModuleList(
             Norm(x / "layer_norm", widths[n + 1], eps=1e-6) for n, x in enumerate(layers)

@@ -47,7 +47,7 @@ def outline(
         return encoded, bounds.numpy().astype(np.float32)
     changes = (_changes(mask.float(), columns, bands, height) for mask in logits)
     texts = [rle.from_changes(x.cpu().numpy(), height * width).encode() for x in changes]
-    return list(map(memoryview, texts)), rle.bounds(texts, height, width)
+    return [memoryview(text) for text in texts], rle.bounds(texts, height, width)
 
 
 def has_kernel(logits: Tensor, height: int, width: int) -> bool:

@@ -109,7 +109,7 @@ class Finder:
             )
         least = np.array([least_to_start(x.conf, self._spec.tracker) for x in sought], np.float32)
         new = Sightings(scores, first + rows, scores >= least[rows])
-        joined = Sightings(*map(np.concatenate, zip(found.candidates, new, strict=True)))
+        joined = Sightings._make(map(np.concatenate, zip(found.candidates, new, strict=True)))
         best = np.argsort(-joined.scores, kind="stable")[:_MOST_CANDIDATES]
         if len(best) < len(joined.scores):
             found.warnings.append(

@@ -76,14 +76,11 @@ class Follower:
         ]
 
     def memorise(self, logits: Tensor, prompted: Sequence[bool]) -> list[Tensor]:
-        """Each is a tensor of its own: a row would keep its whole batch alive."""
         memories: list[Tensor] = []
         for rows in chunks(range(len(prompted)), self._batch):
             some = slice(rows[0], rows[-1] + 1)
             inputs = {"masks": logits[some], "prompted": torch.tensor(prompted[some])}
-            memories += torch.unbind_copy(
-                self._runner.run(MEMORY_ENCODER, self._coarse | inputs)["memory"]
-            )
+            memories += own_rows(self._runner.run(MEMORY_ENCODER, self._coarse | inputs)["memory"])
         return memories
 
     def _decode(
@@ -109,6 +106,11 @@ class Follower:
             kind == SEEDED or self._rules.takes_a_guess(n, kind == CLICKED) for n in lengths
         ]
         return _chosen(out, upload(torch.tensor(guessing), out["click_scores"].device))
+
+
+def own_rows(batch: Tensor) -> list[Tensor]:
+    """Copies: a view would keep its whole batch alive."""
+    return [*torch.unbind_copy(batch)]  # type: ignore[func-returns-value, misc]
 
 
 def _chosen(out: dict[str, Tensor], guessing: Tensor) -> Seen:

@@ -20,7 +20,7 @@ from sam3_triton.pipeline.job import Job, finite
 from sam3_triton.pipeline.track import masks
 from sam3_triton.pipeline.track.fates import Fates, Judge, Track
 from sam3_triton.pipeline.track.finder import Findings, Row
-from sam3_triton.pipeline.track.follower import Follower, Seen
+from sam3_triton.pipeline.track.follower import Follower, Seen, own_rows
 from sam3_triton.pipeline.track.memories import Moment, remember
 from sam3_triton.pipeline.track.streams import Scene
 from sam3_triton.prompts import BOX_LABEL, Box
@@ -192,14 +192,14 @@ class Passage:
         kept = self._index(rows)
         prompts = [self._tracks[row].prompt for row in rows]
         shown, remembered = shown[kept], masks.without_crowded_out(remembered[kept], prompts)
-        pointers = [*torch.unbind_copy(self._seen.pointers[kept])]
+        pointers = own_rows(self._seen.pointers[kept])
         if fates.born:
             born = self._index(fates.born)
             shown = torch.cat(
                 [shown, masks.cleaned(found.logits[born], self._rules.fill_hole_area)]
             )
             remembered = torch.cat([remembered, seeds[born]])
-            pointers += torch.unbind_copy(Seen.join(self._follower.seed(seeds[born])).pointers)
+            pointers += own_rows(Seen.join(self._follower.seed(seeds[born])).pointers)
         return shown, remembered, pointers
 
     def _index(self, rows: Sequence[int]) -> Tensor:
