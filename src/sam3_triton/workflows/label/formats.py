@@ -13,13 +13,12 @@ from urllib.parse import quote
 from xml.etree import ElementTree
 
 import numpy as np
-from numpy.typing import NDArray
 from PIL import Image
 
 from sam3_triton import draw
 from sam3_triton.detections import Detections
 from sam3_triton.errors import InvalidImage, InvalidInput
-from sam3_triton.masks import polygons
+from sam3_triton.masks import brush, polygons
 from sam3_triton.masks.spans import Spans
 from sam3_triton.workflows.label.layout import YOLO_IMAGES, YOLO_LABELS
 from sam3_triton.workflows.label.store import Entry, Store
@@ -47,7 +46,6 @@ _NONE_HELD_OUT = (
 )
 
 _LOCAL_FILES = "/data/local-files/?d="
-_LENGTH_BITS = 16
 _NOT_IN_XML = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]")  # even escaped
 
 Format = Literal[
@@ -214,7 +212,7 @@ class LabelStudio(Writer):
 
     def _region(self, found: Detections, row: int) -> dict[str, Any]:
         if self._as_masks:
-            value: dict[str, Any] = {"format": "rle", "rle": brush_rle(found.mask(row))}
+            value: dict[str, Any] = {"format": "rle", "rle": brush.encode(found.mask(row))}
         else:
             percent = found.boxes[row].astype(float) * 100 / ([found.width, found.height] * 2)
             percent[2:] -= percent[:2]
@@ -242,24 +240,6 @@ class LabelStudio(Writer):
             ElementTree.SubElement(labels, "Label", value=name, background=colour)
         ElementTree.indent(view)
         return f"{ElementTree.tostring(view, 'unicode')}\n".encode()
-
-
-def brush_rle(mask: NDArray[np.bool_]) -> list[int]:
-    """Label Studio's bit-packed runs over the RGBA bytes of a mask, row by row."""
-    flat = mask.ravel()
-    total = 4 * flat.size
-    changes = 4 * (np.flatnonzero(flat[1:] != flat[:-1]) + 1)
-    starts = np.union1d(changes, np.arange(0, total, 2**_LENGTH_BITS))
-    lengths = np.diff(starts, append=total)
-    # The count of bytes; then, each less 1, a byte's width and the four widths of a length.
-    header = [_bits(total, 32), _bits(7, 5), *[_bits(_LENGTH_BITS - 1, 4)] * 4]
-    # A flag for "one value, repeated", which width of length (the first), the length, the value.
-    runs = 0b100 << _LENGTH_BITS + 8 | (lengths - 1) << 8 | flat[starts // 4] * 255
-    return np.packbits(np.concatenate([*header, _bits(runs, 3 + _LENGTH_BITS + 8)])).tolist()
-
-
-def _bits(values: int | NDArray[np.int64], width: int) -> NDArray[np.uint8]:
-    return (np.reshape(values, (-1, 1)) >> np.arange(width)[::-1] & 1).astype(np.uint8).ravel()
 
 
 class PngMasks(Writer):
