@@ -26,7 +26,7 @@ def build_app() -> typer.Typer:
     app.callback()(lambda: None)
     for module in pkgutil.iter_modules(commands.__path__):
         command = getattr(import_module(f"{commands.__name__}.{module.name}"), module.name)
-        app.command(module.name)(flattened(command))
+        app.command(module.name.replace("_", "-"))(flattened(command))
     return app
 
 

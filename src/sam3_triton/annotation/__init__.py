@@ -1,0 +1,1 @@
+"""SAM 3 inside the annotation tools that people host."""

@@ -1,0 +1,1 @@
+"""An ML back end for Label Studio."""

@@ -1,0 +1,116 @@
+"""The real Label Studio on loopback, and an annotator who uses it in Chromium."""
+
+import os
+import signal
+import subprocess
+from contextlib import contextmanager, suppress
+
+import httpx
+
+from sam3_triton.host.ports import free_ports
+from support.servers import wait_for
+
+EMAIL, PASSWORD = "annotator@example.com", "a-long-password"
+LEGACY_TOKEN = "0123456789abcdef" * 2
+
+
+@contextmanager
+def running_label_studio(command, folder):
+    """Yields its address. It serves the local files under `folder`, and calls nobody else."""
+    (port,) = free_ports(1)
+    settings = {
+        "ML_BLOCK_LOCAL_IP": "false",
+        "SSRF_PROTECTION_ENABLED": "false",  # for the bucket, which is on loopback too
+        "LOCAL_FILES_SERVING_ENABLED": "true",
+        "LOCAL_FILES_DOCUMENT_ROOT": str(folder),
+        "LABEL_STUDIO_BASE_DATA_DIR": str(folder / "studio"),
+        "COLLECT_ANALYTICS": "false",
+        "LATEST_VERSION_CHECK": "false",
+        "SENTRY_DSN": "",
+        "FRONTEND_SENTRY_DSN": "",
+        "AWS_EC2_METADATA_DISABLED": "true",
+        "PYTHONPATH": "",
+    }
+    flags = ["--no-browser", "--internal-host=127.0.0.1", f"--port={port}"]
+    flags += [f"--username={EMAIL}", f"--password={PASSWORD}", f"--user-token={LEGACY_TOKEN}"]
+    url, log = f"http://127.0.0.1:{port}", folder / "studio.log"
+    with log.open("w") as output:
+        process = subprocess.Popen(
+            [*command, "start", *flags, "--enable-legacy-api-token"],
+            env=os.environ | settings,
+            cwd=folder,
+            stdout=output,
+            stderr=output,
+            start_new_session=True,
+        )
+
+    def is_up():
+        assert process.poll() is None, log.read_text()
+        with suppress(httpx.TransportError):
+            return httpx.get(f"{url}/health", trust_env=False, timeout=60).is_success
+
+    try:
+        wait_for(is_up, timeout=1200)
+        yield url
+    finally:
+        with suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+        process.wait()
+
+
+class Studio(httpx.Client):
+    def __init__(self, url):
+        headers = {"Authorization": f"Token {LEGACY_TOKEN}"}
+        super().__init__(base_url=url, headers=headers, timeout=300, trust_env=False)
+        self.url = url
+
+    def call(self, method, route, **options):
+        reply = self.request(method, f"/api/{route}", **options)
+        assert reply.is_success, reply.text[:2000]
+        return reply.json()
+
+    def project(self, config):
+        return self.call("POST", "projects/", json={"title": "Shapes", "label_config": config})["id"]
+
+    def connect(self, project, backend):
+        fields = {"project": project, "url": backend, "title": "SAM 3", "is_interactive": True}
+        return self.post("/api/ml/", json=fields)
+
+    def upload(self, project, *paths):
+        for path in paths:
+            files = {"file": (path.name, path.read_bytes())}
+            self.call("POST", f"projects/{project}/import", files=files)
+
+    def add(self, project, *addresses):
+        self.call("POST", f"projects/{project}/import", json=[{"image": x} for x in addresses])
+
+    def tasks(self, project):
+        params = {"project": project, "fields": "all", "page_size": 1000}
+        return sorted(self.call("GET", "tasks/", params=params)["tasks"], key=lambda x: x["id"])
+
+    def prelabel(self, project):
+        """As the Data Manager's action does. Gives the tasks."""
+        params = {"id": "retrieve_tasks_predictions", "project": project}
+        chosen = {"selectedItems": {"all": True, "excluded": []}}
+        self.call("POST", "dm/actions", params=params, json=chosen)
+        return self.tasks(project)
+
+    def export(self, project, kind="JSON"):
+        reply = self.get(f"/api/projects/{project}/export", params={"exportType": kind})
+        assert reply.is_success, reply.text[:2000]
+        return reply.content
+
+
+class Annotator:
+    def __init__(self, browser, url):
+        self.url = url
+        context = browser.new_context(viewport={"width": 1500, "height": 1300})
+        context.set_default_timeout(120_000)
+        # Its pages ask other hosts for fonts, and its server would for tips.
+        context.route(lambda x: not x.startswith(url) or "heidi-tips" in x, lambda x: x.abort())
+        self.page = page = context.new_page()
+        page.goto(f"{url}/user/login/")
+        page.fill("#email", EMAIL)
+        page.fill("#password", PASSWORD)
+        with page.expect_navigation():
+            page.press("#password", "Enter")
