@@ -1,8 +1,10 @@
 """The real Label Studio on loopback, and an annotator who uses it in Chromium."""
 
 import os
+import re
 import signal
 import subprocess
+import sys
 from contextlib import contextmanager, suppress
 
 import httpx
@@ -58,6 +60,26 @@ def running_label_studio(command, folder):
         process.wait()
 
 
+@contextmanager
+def backend_command(url, key, *flags):
+    """`sam3 label-studio` on a free port. Yields its address and process."""
+    process = subprocess.Popen(
+        [sys.executable, "-m", "sam3_triton", "label-studio", "--port=0", *flags],
+        env=os.environ | {"LABEL_STUDIO_URL": url, "LABEL_STUDIO_API_KEY": key},
+        stderr=subprocess.PIPE,
+        text=True,
+    )
+    with process:
+        try:
+            said = ""
+            while not (address := re.search(r"is at (http://\S+)\. ", said)):
+                said += (line := process.stderr.readline())
+                assert line, said
+            yield address[1], process
+        finally:
+            process.terminate()
+
+
 class Studio(httpx.Client):
     def __init__(self, url):
         headers = {"Authorization": f"Token {LEGACY_TOKEN}"}
@@ -70,7 +92,9 @@ class Studio(httpx.Client):
         return reply.json()
 
     def project(self, config):
-        return self.call("POST", "projects/", json={"title": "Shapes", "label_config": config})["id"]
+        return self.call("POST", "projects/", json={"title": "Shapes", "label_config": config})[
+            "id"
+        ]
 
     def connect(self, project, backend):
         fields = {"project": project, "url": backend, "title": "SAM 3", "is_interactive": True}
@@ -114,3 +138,62 @@ class Annotator:
         page.fill("#password", PASSWORD)
         with page.expect_navigation():
             page.press("#password", "Enter")
+        self.regions = page.get_by_role("treeitem")
+
+    def open(self, task, size, regions):
+        self.page.goto(f"{self.url}/projects/{task['project']}/data?task={task['id']}")
+        self.size = size
+        self.expect_regions(regions)
+        self.page.locator(".konvajs-content canvas").first.wait_for()
+        picture = self.page.locator("img[alt=image]").first
+        wait_for(lambda: picture.evaluate("x => [x.naturalWidth, x.naturalHeight]") == list(size))
+        self.page.get_by_role("checkbox", name="Auto-Annotation").check(force=True)
+
+    def expect_regions(self, count):
+        wait_for(lambda: self.regions.count() == count, timeout=120)
+
+    def delete(self, label):
+        """The first region that has this label."""
+        before = self.regions.count()
+        self.regions.filter(has_text=label).first.click()
+        self.page.keyboard.press("Backspace")
+        self.expect_regions(before - 1)
+
+    def choose(self, label, listing):
+        self.page.locator(".lsf-label", has_text=label).nth(listing).click()
+
+    def click(self, label, x, y, positive=True):
+        self.choose(label, 1)
+        self.page.keyboard.press("m")  # Auto-Detect
+        with self.page.expect_response("**/interactive-annotating*"):
+            if not positive:
+                self.page.keyboard.down("Alt")
+            self.page.mouse.click(*self._on_screen(x, y))
+            self.page.keyboard.up("Alt")
+
+    def box(self, label, x, y, w, h):
+        self.page.keyboard.press("m")
+        self.page.keyboard.press("m")  # its second tool
+        self.choose(label, 2)
+        with self.page.expect_response("**/interactive-annotating*"):
+            self.drag((x, y), (x + w, y + h))
+
+    def drag(self, start, end):
+        mouse = self.page.mouse
+        mouse.move(*self._on_screen(*start))
+        mouse.down()
+        mouse.move(*self._on_screen(*end), steps=4)
+        mouse.up()
+
+    def accept(self):
+        self.page.locator(".lsf-auto-accept__spinner").wait_for(state="detached")
+        self.page.get_by_test_id("bottombar-accept-suggestions-button").click()
+
+    def submit(self):
+        with self.page.expect_response(lambda x: "/annotations" in x.url and x.status == 201):
+            self.page.get_by_role("button", name="Submit current annotation").click()
+
+    def _on_screen(self, x, y):
+        place = self.page.locator("img[alt=image]").first.bounding_box()
+        scale = place["width"] / self.size[0]
+        return place["x"] + x * scale, place["y"] + y * scale
