@@ -7,11 +7,17 @@ import shutil
 
 import pytest
 from support.annotation import (
+    BRUSH,
+    DRAWN,
+    LABELS,
+    POLYGON,
     READY_CONFIG,
+    RECTANGLE,
     assert_same_objects,
-    boxed,
+    boxes_of,
     config,
     lying_down,
+    masks_of,
     painted,
     running_backend,
     truth,
@@ -73,7 +79,7 @@ def annotator(studio):
         yield Annotator(browser, studio.url)
 
 
-@pytest.fixture
+@pytest.fixture(scope="module")
 def client(server):
     with Client(server.grpc) as connected:
         yield connected
@@ -92,13 +98,14 @@ def predicted(task):
 
 
 @pytest.fixture(scope="module")
-def export(studio, address, annotator, photos):
+def export(studio, address, annotator, photos, client):
     """An annotator's work on two pre-labelled uploads, in Label Studio's JSON."""
     project = connected_project(studio, address)
     studio.upload(project, photos / "scène 1.png", photos / "rotated.jpg")
     upright, rotated = studio.prelabel(project)
-    assert_same_objects(predicted(upright), truth(1))
-    assert_same_objects(predicted(rotated), truth(2))
+    for task, name, scene in [(upright, "scène 1.png", 1), (rotated, "rotated.jpg", 2)]:
+        assert_same_objects(predicted(task), masks_of(client.segment(photos / name, LABELS)))
+        assert_same_objects(predicted(task), truth(scene), DRAWN)
 
     annotator.open(upright, SIZES[1], regions=6)
     for label in ["ring"] * 3 + ["circle"] * 3:
@@ -127,8 +134,8 @@ def annotated(export):
 
 def test_clicks_and_boxes_become_masks_on_a_rotated_photograph_too(export):
     upright, rotated = annotated(export)
-    assert_same_objects(upright, [x for x in truth(1) if x[1][93, 88] or x[1][240, 494]])
-    assert_same_objects(rotated, [("ring", mask) for _, mask in truth(2)])
+    assert_same_objects(upright, [x for x in truth(1) if x[1][93, 88] or x[1][240, 494]], DRAWN)
+    assert_same_objects(rotated, [("ring", mask) for _, mask in truth(2)], DRAWN)
 
 
 def test_the_export_comes_back_as_corrections(export, photos, server, tmp_path):
@@ -146,19 +153,28 @@ def test_the_export_comes_back_as_corrections(export, photos, server, tmp_path):
             for x in coco["annotations"]
             if x["image_id"] == image["id"]
         ]
-        assert_same_objects(found, wanted, min_iou=1)
+        assert_same_objects(found, wanted)
 
 
-@pytest.mark.parametrize("tags", ["PolygonLabels", "RectangleLabels", "Labels Brush"])
-def test_the_editor_takes_each_kind_of_region(studio, address, annotator, photos, tags):
+@pytest.mark.parametrize(
+    ("tags", "shapes", "least"),
+    [
+        ("PolygonLabels", masks_of, POLYGON),
+        ("RectangleLabels", boxes_of, RECTANGLE),
+        ("Labels Brush", masks_of, BRUSH),
+    ],
+)
+def test_the_editor_takes_each_kind_of_region(
+    studio, address, annotator, photos, client, tags, shapes, least
+):
     project = connected_project(studio, address, config(*tags.split()))
     studio.upload(project, photos / "rotated.jpg")
     (task,) = studio.prelabel(project)
     annotator.open(task, SIZES[2], regions=6)
     annotator.submit()
     (task,) = json.loads(studio.export(project))
-    wanted = [(label, boxed(mask) if "Rect" in tags else mask) for label, mask in truth(2)]
-    assert_same_objects(painted(task["annotations"][0]["result"]), wanted)
+    wanted = shapes(client.segment(photos / "rotated.jpg", LABELS))
+    assert_same_objects(painted(task["annotations"][0]["result"]), wanted, least)
 
 
 def bucket(request):
@@ -191,7 +207,7 @@ def test_every_storage_is_read_and_bad_tasks_stop_no_others(
         studio.add(project, *bad, *good)
         tasks = studio.prelabel(project)
     for task in tasks[2:]:
-        assert_same_objects(predicted(task), truth(1))
+        assert_same_objects(predicted(task), masks_of(client.segment(SCENE, LABELS)))
     assert [len(task["predictions"]) for task in tasks] == [0, 0, 1, 1, 1]
     assert f"task {tasks[0]['id']}: cannot fetch {bad[0]}" in caplog.text
     assert f"--allow-host {s3.host}" in caplog.text

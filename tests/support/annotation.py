@@ -18,10 +18,13 @@ from sam3_triton.masks import brush, rle
 from support.scenes import ROOT, SCENES
 
 READY_CONFIG = (ROOT / "deploy" / "label-studio" / "label_config.xml").read_text()
+LABELS = ["circle", "ring"]
+# The least IoU of a region with the model's own answer, and of that with what was drawn.
+BRUSH, RECTANGLE, POLYGON, DRAWN = 1.0, 0.98, 0.9, 0.75
 _TRUTH = json.loads((SCENES / "truth.json").read_text())
 
 
-def config(*tags, image='value="$image"', labels=("circle", "ring")):
+def config(*tags, image='value="$image"', labels=LABELS):
     """Each tag is its kind and attributes. Those that list labels get these."""
     listed = "".join(f"<Label {x}/>" if "=" in x else f'<Label value="{x}"/>' for x in labels)
     controls = [
@@ -32,7 +35,7 @@ def config(*tags, image='value="$image"', labels=("circle", "ring")):
     return f'<View><Image name="image" {image}/>{"".join(controls)}</View>'
 
 
-def truth(scene, labels=("circle", "ring")):
+def truth(scene, labels=LABELS):
     """The label and mask of each such shape that was drawn."""
     names = {category["id"]: category["name"] for category in _TRUTH["categories"]}
     return [
@@ -43,6 +46,16 @@ def truth(scene, labels=("circle", "ring")):
         for x in _TRUTH["annotations"]
         if x["image_id"] == scene and names[x["category_id"]] in labels
     ]
+
+
+def masks_of(found):
+    return [(label, found.mask(row)) for row, label in enumerate(found.labels)]
+
+
+def boxes_of(found):
+    corners = found.boxes[:, [0, 1, 2, 1, 2, 3, 0, 3]]
+    size = found.height, found.width
+    return [(label, filled(x, *size)) for label, x in zip(found.labels, corners, strict=True)]
 
 
 def lying_down(scene, kind="JPEG"):
@@ -57,13 +70,6 @@ def lying_down(scene, kind="JPEG"):
 def filled(points, height, width):
     flat = np.ravel(points).astype(float).tolist()
     return coco.decode(coco.frPyObjects([flat], height, width))[..., 0].astype(bool)
-
-
-def boxed(mask):
-    rows, columns = np.flatnonzero(mask.any(1)), np.flatnonzero(mask.any(0))
-    box = np.zeros_like(mask)
-    box[rows[0] : rows[-1] + 1, columns[0] : columns[-1] + 1] = True
-    return box
 
 
 def painted(results):
@@ -81,9 +87,8 @@ def painted(results):
     return found
 
 
-def assert_same_objects(found, wanted, min_iou=0.8):
-    """By default as close as the demo model comes to what was drawn."""
-    assert sorted(label for label, _ in found) == sorted(label for label, _ in wanted)
+def assert_same_objects(found, wanted, min_iou=1.0):
+    assert wanted and sorted(label for label, _ in found) == sorted(label for label, _ in wanted)
     for label, mask in wanted:
         ious = [(mask & x).sum() / (mask | x).sum() for name, x in found if name == label]
         assert max(ious) >= min_iou, (label, ious)

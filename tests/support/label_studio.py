@@ -141,10 +141,14 @@ class Annotator:
         self.regions = page.get_by_role("treeitem")
 
     def open(self, task, size, regions):
-        self.page.goto(f"{self.url}/projects/{task['project']}/data?task={task['id']}")
+        """From the list: a link to the task loads it twice, which can hide its predictions."""
+        self.page.goto(f"{self.url}/projects/{task['project']}/data")
+        self.page.wait_for_load_state("networkidle")
+        rows = self.page.locator(".lsf-table-row")
+        rows.nth(task["inner_id"] - 1).get_by_text(str(task["id"]), exact=True).first.click()
         self.size = size
-        self.expect_regions(regions)
         self.page.locator(".konvajs-content canvas").first.wait_for()
+        self.expect_regions(regions)
         picture = self.page.locator("img[alt=image]").first
         wait_for(lambda: picture.evaluate("x => [x.naturalWidth, x.naturalHeight]") == list(size))
         self.page.get_by_role("checkbox", name="Auto-Annotation").check(force=True)
@@ -163,8 +167,7 @@ class Annotator:
         self.page.locator(".lsf-label", has_text=label).nth(listing).click()
 
     def click(self, label, x, y, positive=True):
-        self.choose(label, 1)
-        self.page.keyboard.press("m")  # Auto-Detect
+        self._take_smart_tool(0, label)
         with self.page.expect_response("**/interactive-annotating*"):
             if not positive:
                 self.page.keyboard.down("Alt")
@@ -172,9 +175,7 @@ class Annotator:
             self.page.keyboard.up("Alt")
 
     def box(self, label, x, y, w, h):
-        self.page.keyboard.press("m")
-        self.page.keyboard.press("m")  # its second tool
-        self.choose(label, 2)
+        self._take_smart_tool(1, label)
         with self.page.expect_response("**/interactive-annotating*"):
             self.drag((x, y), (x + w, y + h))
 
@@ -192,6 +193,11 @@ class Annotator:
     def submit(self):
         with self.page.expect_response(lambda x: "/annotations" in x.url and x.status == 201):
             self.page.get_by_role("button", name="Submit current annotation").click()
+
+    def _take_smart_tool(self, index, label):
+        self.page.locator(".lsf-tool:has(.lsf-toolbar__smart)").hover()
+        self.page.locator(".lsf-toolbar__smart > div").nth(index).click()
+        self.choose(label, 1 + index)
 
     def _on_screen(self, x, y):
         place = self.page.locator("img[alt=image]").first.bounding_box()
