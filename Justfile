@@ -44,6 +44,11 @@ serve-local *args:
 app *args:
     @{{ run }}sam3 app "$@"
 
+# Be Label Studio's ML back end
+[no-cd]
+label-studio *args:
+    @{{ run }}sam3 label-studio "$@"
+
 # Segment one image
 [no-cd]
 segment *args:
@@ -93,6 +98,10 @@ lint:
 # Run the tests
 test *args:
     @{{ run_tests }}pytest --numprocesses auto --dist loadgroup --no-loadscope-reorder "$@"
+
+# Test with the real Label Studio, in Chromium. uv gives it an environment of its own
+test-label-studio command="uv tool run label-studio@1.23.2":
+    @SAM3_LABEL_STUDIO="$1" {{ run_tests }}pytest tests/annotation/test_real_label_studio.py
 
 # Replay the Dockerfile without Docker, and serve from it. Needs root, on Debian or Ubuntu
 replay python="python3.12":

@@ -65,5 +65,26 @@ services:
     init: true
     restart: unless-stopped
 
+  label-studio-backend:
+    image: sam3-triton
+    pull_policy: never
+    command: [sam3, label-studio, --url=server:8001, --host=0.0.0.0]
+    environment:
+      LABEL_STUDIO_URL: ${LABEL_STUDIO_URL:-}
+      LABEL_STUDIO_API_KEY: ${LABEL_STUDIO_API_KEY:-}
+      SAM3_ALLOW_HOSTS: ${SAM3_ALLOW_HOSTS:-}
+      SAM3_BACKEND_PASSWORD: ${SAM3_BACKEND_PASSWORD:-}
+      SAM3_API_KEY: ${SAM3_API_KEY:-}
+    ports:
+      # Not BIND_ADDRESS: it uses the server's key and Label Studio's token for whoever calls.
+      - ${BACKEND_ADDRESS:-127.0.0.1}:${BACKEND_PORT:-9090}:9090
+    extra_hosts: ["host.docker.internal:host-gateway"]
+    depends_on: [server]
+    healthcheck:
+      test: [CMD, curl, --fail, --silent, --noproxy, "*", "http://127.0.0.1:9090/health"]
+      start_period: 1m
+    init: true
+    restart: unless-stopped
+
 volumes:
   cache:

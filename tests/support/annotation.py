@@ -19,6 +19,7 @@ from support.scenes import ROOT, SCENES
 
 READY_CONFIG = (ROOT / "deploy" / "label-studio" / "label_config.xml").read_text()
 LABELS = ["circle", "ring"]
+LEGACY, PERSONAL = "legacy-secret", "personal.web.secret"
 # The least IoU of a region with the model's own answer, and of that with what was drawn.
 BRUSH, RECTANGLE, POLYGON, DRAWN = 1.0, 0.98, 0.9, 0.75
 _TRUTH = json.loads((SCENES / "truth.json").read_text())

@@ -73,9 +73,9 @@ class Files:
     def _locate(self, address: str, task: object) -> httpx.URL:
         if re.match(r"https?://|//", address, re.IGNORECASE):
             url = (self.studio or httpx.URL("https://localhost")).join(address)
-            path = self._public and _below(url, self._public)
-            ours = path and self.studio and _below(url, self.studio) is None
-            return self._own(path) if path and ours else url
+            path = (self._public and _below(url, self._public)) or ""
+            elsewhere = self.studio and _below(url, self.studio) is None
+            return self._own(path) if elsewhere and re.match(_FILE_ROUTES, path) else url
         if re.match(r"(s3s?|gs|azure-\w+)://", address):
             uri = base64.urlsafe_b64encode(address.encode()).decode()
             return self._own(f"tasks/{quote(str(task), safe='')}/presign/?fileuri={uri}")
@@ -102,7 +102,7 @@ class Files:
         if not (ours or signed or {(url.host, None), _origin(url)[1:]} & self.hosts):
             host = url.netloc.decode()
             raise InvalidImage(
-                f"the host {host} is not that of {URL_VARIABLE}; "
+                f"{url.scheme}://{host} is not {URL_VARIABLE}; "
                 f"to fetch from it, add --allow-host {host}"
             )
         return self._send(url, "", _SECONDS)
