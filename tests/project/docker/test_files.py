@@ -59,6 +59,15 @@ def test_the_variables_reach_the_containers(tmp_path):
     assert "HF_TOKEN" not in app["environment"]
 
 
+def test_label_studios_back_end_stays_on_loopback_and_alone_gets_the_token():
+    given = {"LABEL_STUDIO_URL": "http://studio:8080", "LABEL_STUDIO_API_KEY": "token"}
+    services = compose(**given, BIND_ADDRESS="0.0.0.0")["services"]
+    backend = services.pop("label-studio-backend")
+    assert published(backend) == [("127.0.0.1", 9090, 9090)]
+    assert given.items() <= backend["environment"].items()
+    assert not any(given.keys() & service["environment"].keys() for service in services.values())
+
+
 def test_all_that_the_dockerfile_copies_is_in_its_context():
     allowed = re.findall(r"^!(.+?)/?$", (ROOT / ".dockerignore").read_text(), re.MULTILINE)
     lines = re.findall(r"^COPY (.+) \S+$", DOCKERFILE, re.MULTILINE)

@@ -9,6 +9,7 @@ TEXT = ["red circle", "$(touch x)`touch y`; *", 'it\'s "{{a}}"', "--json", ""]
 COMMANDS = ("demo", "app", "segment", "export", "build", "verify", "doctor", "bench")
 RECIPES = {name: ["sam3", name] for name in COMMANDS} | {
     "serve-local": ["sam3", "serve"],
+    "label-studio": ["sam3", "label-studio"],
     "soak": ["python", "scripts/soak.py"],
     "test": ["pytest", "--numprocesses", "auto", "--dist", "loadgroup", "--no-loadscope-reorder"],
     "in-docker": ["docker", "compose", "run", "--rm", "server"],
