@@ -6,6 +6,7 @@ import shlex
 import shutil
 
 import pytest
+from PIL import Image
 from support.annotation import (
     BRUSH,
     DRAWN,
@@ -32,7 +33,7 @@ from support.label_studio import (
     backend_command,
     running_label_studio,
 )
-from support.scenes import SCENE
+from support.scenes import SCENE, SCENES
 
 from sam3_triton import Client
 from sam3_triton.annotation.label_studio import backend
@@ -175,6 +176,26 @@ def test_the_editor_takes_each_kind_of_region(
     (task,) = json.loads(studio.export(project))
     wanted = shapes(client.segment(photos / "rotated.jpg", LABELS))
     assert_same_objects(painted(task["annotations"][0]["result"]), wanted, least)
+
+
+def test_exported_tasks_open_whatever_their_files_were(studio, annotator, photos, server, tmp_path):
+    pytest.importorskip("pillow_heif").register_heif_opener()
+    (folder := tmp_path / "odd").mkdir()
+    Image.open(SCENES / "scene2.png").save(folder / "a.tif")
+    Image.open(SCENES / "scene2.png").save(folder / "b.heic", quality=95)
+    (folder / "c.webp").write_bytes(lying_down(2, "WEBP"))
+    out = tmp_path / "out"
+    flags = ("--prompt=circle", "--format=label-studio", f"--output={out}", f"--url={server.grpc}")
+    assert sam3("label", folder, *flags).code == 0
+    (served := photos.parent / "images").symlink_to(out / "images")
+    project = studio.project((out / "label_config.xml").read_text())
+    studio.call("POST", "storages/localfiles/", json={"project": project, "path": str(served)})
+    studio.upload(project, out / "tasks.json")
+    tasks = studio.tasks(project)
+    assert len(tasks) == 3
+    for task in tasks:
+        annotator.open(task, SIZES[2], regions=1)
+        assert_same_objects(predicted(task), truth(2, ["circle"]), DRAWN)
 
 
 def bucket(request):

@@ -151,7 +151,6 @@ class Annotator:
         self.expect_regions(regions)
         picture = self.page.locator("img[alt=image]").first
         wait_for(lambda: picture.evaluate("x => [x.naturalWidth, x.naturalHeight]") == list(size))
-        self.page.get_by_role("checkbox", name="Auto-Annotation").check(force=True)
 
     def expect_regions(self, count):
         wait_for(lambda: self.regions.count() == count, timeout=120)
@@ -195,6 +194,7 @@ class Annotator:
             self.page.get_by_role("button", name="Submit current annotation").click()
 
     def _take_smart_tool(self, index, label):
+        self.page.get_by_role("checkbox", name="Auto-Annotation").check(force=True)
         self.page.locator(".lsf-tool:has(.lsf-toolbar__smart)").hover()
         self.page.locator(".lsf-toolbar__smart > div").nth(index).click()
         self.choose(label, 1 + index)
