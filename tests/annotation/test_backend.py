@@ -281,7 +281,8 @@ def test_who_may_call(start, studio):
     assert caller.post("/predict", json={}).status_code == 401
     assert start().set_up(headers={"Origin": "http://page.example"}).status_code == 403
     assert not studio.requests
-    assert caller.set_up(auth=("anyone", "sésame")).is_success
+    for encoding in ("utf-8", "latin-1"):
+        assert caller.set_up(auth=("anyone", "sésame".encode(encoding))).is_success
     for body in (b"[]", b"{", b"[" * 100_000, b'{"tasks": [1]}'):
         assert caller.post("/predict", content=body, auth=("", "sésame")).status_code == 400
 

@@ -178,18 +178,18 @@ def test_the_editor_takes_each_kind_of_region(
     assert_same_objects(painted(task["annotations"][0]["result"]), wanted, least)
 
 
-def test_exported_tasks_open_whatever_their_files_were(studio, annotator, photos, server, tmp_path):
+def test_exported_tasks_open_whatever_their_files_were(studio, annotator, photos, server):
     pytest.importorskip("pillow_heif").register_heif_opener()
-    (folder := tmp_path / "odd").mkdir()
+    (folder := photos.parent / "odd").mkdir()
     Image.open(SCENES / "scene2.png").save(folder / "a.tif")
     Image.open(SCENES / "scene2.png").save(folder / "b.heic", quality=95)
     (folder / "c.webp").write_bytes(lying_down(2, "WEBP"))
-    out = tmp_path / "out"
+    out = photos.parent / "out"
     flags = ("--prompt=circle", "--format=label-studio", f"--output={out}", f"--url={server.grpc}")
     assert sam3("label", folder, *flags).code == 0
-    (served := photos.parent / "images").symlink_to(out / "images")
     project = studio.project((out / "label_config.xml").read_text())
-    studio.call("POST", "storages/localfiles/", json={"project": project, "path": str(served)})
+    for served in (folder, out):
+        studio.call("POST", "storages/localfiles/", json={"project": project, "path": str(served)})
     studio.upload(project, out / "tasks.json")
     tasks = studio.tasks(project)
     assert len(tasks) == 3

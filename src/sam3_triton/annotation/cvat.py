@@ -81,8 +81,7 @@ def _points(found: Detections, row: int, shape: str) -> list[float]:
     if shape == "polygon":
         return objects.outline(found, row).round(2).ravel().tolist()
     # Runs along the rows of its bounds, background first; then those bounds' first and last pixel.
-    mask = objects.spans(found, row)
-    left, top, right, bottom = bounds = mask.bounds or (0, 0, 1, 1)
-    flat = mask.painted(bounds).ravel()
+    pixels, (left, top, right, bottom) = objects.cropped(found, row)
+    flat = pixels.ravel()
     runs = np.diff(np.flatnonzero(np.diff(flat, prepend=False)), prepend=0, append=flat.size)
     return [float(number) for number in (*runs, left, top, right - 1, bottom - 1)]

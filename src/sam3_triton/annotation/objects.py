@@ -5,12 +5,13 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from sam3_triton import images
 from sam3_triton.detections import Detections
 from sam3_triton.errors import InvalidPrompt
 from sam3_triton.masks import polygons
-from sam3_triton.masks.spans import Spans
+from sam3_triton.masks.spans import Rect, Spans
 from sam3_triton.request import Segmenter
 from sam3_triton.workflows.classes import ClassPrompt
 
@@ -36,8 +37,11 @@ def find(
     return found[found.areas > 0]
 
 
-def spans(found: Detections, row: int) -> Spans:
-    return Spans.from_rle((found.rles or ())[row], found.height)
+def cropped(found: Detections, row: int) -> tuple[NDArray[np.bool_], Rect]:
+    """An object's pixels within its bounds, and those."""
+    mask = Spans.from_rle((found.rles or ())[row], found.height)
+    bounds = mask.bounds or (0, 0, 1, 1)
+    return mask.painted(bounds), bounds
 
 
 def outline(found: Detections, row: int) -> polygons.Polygon:

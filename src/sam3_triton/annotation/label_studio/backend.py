@@ -183,11 +183,11 @@ def _chosen(choices: list[tuple[Output, Label]], marks: Marks) -> tuple[Output, 
     fitting = [pair for pair in choices if marks.label in (pair[1].stored, pair[1].text)]
     if not fitting and len({label.text for _, label in choices}) == 1:
         fitting = choices
-    if not fitting and marks.label is None:
+    if fitting:
+        return min(fitting, key=lambda pair: pair[0].name in marks.tools)
+    if marks.label is None:
         raise InvalidInput("the click or box has no label: choose one first")
-    if not fitting:
-        raise InvalidInput(f"no brush, polygon or rectangle has the label {marks.label[:80]!r}")
-    return min(fitting, key=lambda pair: pair[0].name in marks.tools)
+    raise InvalidInput(f"no brush, polygon or rectangle has the label {marks.label[:80]!r}")
 
 
 def _report_warnings(found: Detections, task: dict[str, Any]) -> None:

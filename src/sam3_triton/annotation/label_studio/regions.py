@@ -43,7 +43,11 @@ def results(
 
 def _value(found: Detections, row: int, shape: str) -> Result:
     if shape == "brush":
-        return {"format": "rle", "rle": brush.encode(found.mask(row))}
+        # `found.mask` lies in columns, and turning a whole picture takes six times as long.
+        pixels, (left, top, right, bottom) = objects.cropped(found, row)
+        mask = np.zeros((found.height, found.width), bool)
+        mask[top:bottom, left:right] = pixels
+        return {"format": "rle", "rle": brush.encode(mask)}
     size = np.array([found.width, found.height])
     if shape == "polygon":
         points = objects.outline(found, row) * 100 / size

@@ -85,7 +85,10 @@ class _Handler(BaseHTTPRequestHandler):
         with suppress(ValueError):
             credentials = self.headers.get("Authorization", "").removeprefix("Basic ")
             given = base64.b64decode(credentials).partition(b":")[2]
-        if self.server.password and not hmac.compare_digest(given, self.server.password):
+        # Label Studio sends it in Latin-1, and most others in UTF-8.
+        readings = given, given.decode("latin-1").encode()
+        password = self.server.password
+        if password and not any(hmac.compare_digest(each, password) for each in readings):
             return 401, f"choose Basic Authentication, with {PASSWORD_VARIABLE} as the password"
         return None
 
