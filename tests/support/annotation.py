@@ -10,7 +10,7 @@ import numpy as np
 from PIL import ExifTags, Image
 from pycocotools import mask as coco
 
-from sam3_triton.annotation.label_studio.backend import Backend
+from sam3_triton.annotation.label_studio.backend import MlBackend
 from sam3_triton.annotation.label_studio.files import Files
 from sam3_triton.annotation.label_studio.web import Server
 from sam3_triton.host import ports
@@ -110,7 +110,7 @@ def _serving(server):
 @contextmanager
 def running_backend(segmenter, url, key, hosts=(), password="", **options):
     with closing(Files(url, key, hosts)) as files:
-        backend = Backend(segmenter, files, **options)
+        backend = MlBackend(segmenter, files, **options)
         with _serving(Server(backend, ports.listen(ports.LOOPBACK, 0, ""), password)) as address:
             yield address
 

@@ -17,7 +17,7 @@ from PIL import Image
 from sam3_triton import images
 from sam3_triton.annotation import objects
 from sam3_triton.annotation.label_studio import regions
-from sam3_triton.annotation.label_studio.config import Config, Label, Output
+from sam3_triton.annotation.label_studio.config import Label, Output, ProjectConfig
 from sam3_triton.annotation.label_studio.files import Files, shown
 from sam3_triton.annotation.label_studio.regions import Marks, Result
 from sam3_triton.detections import Detections
@@ -40,7 +40,7 @@ _PICTURES_KEPT = 8  # for further clicks
 _KEPT_SECONDS = 60
 
 
-class Backend:
+class MlBackend:
     """Safe across threads."""
 
     def __init__(
@@ -59,7 +59,7 @@ class Backend:
 
     def setup(self, request: dict[str, Any]) -> Result:
         """Raises for what would fail every task, so that Label Studio shows it."""
-        version = self._version(Config.parse(request.get("schema")))
+        version = self._version(ProjectConfig.parse(request.get("schema")))
         self._files.note_public_address(request.get("hostname"))
         if not self._files.hosts:
             self._files.check_token()
@@ -69,7 +69,7 @@ class Backend:
         tasks, params = request.get("tasks"), request.get("params")
         if not isinstance(tasks, list) or not all(isinstance(task, dict) for task in tasks):
             raise InvalidInput("the request has no list of tasks")
-        config = Config.parse(request.get("label_config"))
+        config = ProjectConfig.parse(request.get("label_config"))
         context = params.get("context") if isinstance(params, dict) else None
         drawn = context.get("result") if isinstance(context, dict) else None
         answer = partial(self._answer, config, self._version(config), drawn)
@@ -83,7 +83,9 @@ class Backend:
         pool.shutdown(wait=False, cancel_futures=True)
         return ONE_BY_ONE if late else {"results": [each.result() for each in answers]}
 
-    def _answer(self, config: Config, version: str, drawn: Any, task: dict[str, Any]) -> Result:
+    def _answer(
+        self, config: ProjectConfig, version: str, drawn: Any, task: dict[str, Any]
+    ) -> Result:
         """A failure has no `result`. Label Studio then logs it, and will ask again next time."""
         name = f"task {task.get('id')!s:.40}"
         try:
@@ -101,7 +103,7 @@ class Backend:
         score = min((result["score"] for result in found), default=0.0)
         return {"result": found, "score": score, "model_version": version}
 
-    def _prelabel(self, config: Config, task: dict[str, Any]) -> Iterator[Result]:
+    def _prelabel(self, config: ProjectConfig, task: dict[str, Any]) -> Iterator[Result]:
         data, asked = task.get("data"), False
         for image in config.images:
             first: dict[str, tuple[Output, Label]] = {}
@@ -118,7 +120,9 @@ class Backend:
         if not asked:
             raise InvalidInput("it has no usable labels: its data lists none, or all are skipped")
 
-    def _select(self, config: Config, task: dict[str, Any], marks: Marks) -> Iterator[Result]:
+    def _select(
+        self, config: ProjectConfig, task: dict[str, Any], marks: Marks
+    ) -> Iterator[Result]:
         data = task.get("data")
         image = marks.image if marks.image in config.images else config.outputs[0].image
         output, label = _chosen(list(config.choices(image, data)), marks)
@@ -149,7 +153,7 @@ class Backend:
             prompts = [replace(prompt, conf=label.conf) for prompt in prompts]
         return [ClassPrompt(label.text, prompt) for prompt in prompts]
 
-    def _version(self, config: Config) -> str:
+    def _version(self, config: ProjectConfig) -> str:
         """Label Studio skips tasks that have a prediction of this version, so it covers it all."""
         model = self._segmenter.info()
         known = [(entry.name, entry.prompt.text, entry.prompt.conf) for entry in self._known]

@@ -47,13 +47,13 @@ class Output:
 
 
 @dataclass(frozen=True)
-class Config:
+class ProjectConfig:
     images: dict[str, str]  # the value of each <Image>, by name
     lists: frozenset[str]  # those of them that show several pictures
     outputs: tuple[Output, ...]  # the preferred first
 
     @classmethod
-    def parse(cls, text: object) -> "Config":
+    def parse(cls, text: object) -> "ProjectConfig":
         tags = [(_kind(tag), _attributes(tag), tag) for tag in _root(text).iter()]
         shown = [given for kind, given, _ in tags if kind == "image" and "name" in given]
         images = {

@@ -15,7 +15,7 @@ from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import Any
 
-from sam3_triton.annotation.label_studio.backend import ONE_BY_ONE, Backend
+from sam3_triton.annotation.label_studio.backend import ONE_BY_ONE, MlBackend
 from sam3_triton.errors import InvalidInput, Sam3Error, ServerUnavailable
 
 log = logging.getLogger(__name__)
@@ -25,7 +25,7 @@ MAX_BODY = 64_000_000  # tasks come with all their annotations and predictions
 
 
 class Server(ThreadingHTTPServer):
-    def __init__(self, backend: Backend, listener: socket.socket, password: str = "") -> None:
+    def __init__(self, backend: MlBackend, listener: socket.socket, password: str = "") -> None:
         super().__init__(listener.getsockname()[:2], _Handler, bind_and_activate=False)
         self.socket.close()
         self.socket, self.backend, self.password = listener, backend, password.encode()

@@ -40,7 +40,7 @@ def label_studio(
 
     It reads their images from LABEL_STUDIO_URL, with the token in LABEL_STUDIO_API_KEY.
     """
-    from sam3_triton.annotation.label_studio.backend import Backend
+    from sam3_triton.annotation.label_studio.backend import MlBackend
     from sam3_triton.annotation.label_studio.files import URL_VARIABLE, Files
     from sam3_triton.annotation.label_studio.tokens import KEY_VARIABLE
     from sam3_triton.annotation.label_studio.web import PASSWORD_VARIABLE, Server
@@ -55,7 +55,7 @@ def label_studio(
         listener = stack.enter_context(ports.listen(host.strip("[]"), port, "--port"))
         previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
         stack.callback(signal.signal, signal.SIGTERM, previous)
-        backend = Backend(stack.enter_context(model.open(limits)), files, known, conf, one_label)
+        backend = MlBackend(stack.enter_context(model.open(limits)), files, known, conf, one_label)
         try:
             files.check_token()
         except Sam3Error as error:
