@@ -1,6 +1,5 @@
 """Detections on their picture. Only one mask is ever painted at a time, and only where it is."""
 
-import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -10,6 +9,8 @@ from PIL import Image, ImageDraw
 from sam3_triton.detections import Detections, box_iou
 from sam3_triton.draw import lettering
 from sam3_triton.draw.lettering import Colour
+from sam3_triton.draw.redact import hide, hide_mask
+from sam3_triton.draw.regions import grown, pixels_of
 from sam3_triton.errors import InvalidInput
 from sam3_triton.masks.spans import Rect, Spans
 
@@ -31,7 +32,6 @@ _MASK_OPACITY, _FAINT_OPACITY, _STRONG_OPACITY = 105, 50, 150  # of 255
 _SMALLEST_TEXT = 12  # pixels
 _LONGEST_LABEL = 60  # characters
 _PAINTED_AT_ONCE = 2_500_000  # pixels of one mask
-_BLUR_CELLS = 5  # along an object's longer side: too few to know a face or read a plate
 
 
 def colour(prompt_index: int) -> Colour:
@@ -79,7 +79,7 @@ def draw(
     outlined = [row for row in rows if boxes or row == highlight]
     pen = ImageDraw.Draw(picture)
     for row in reversed(outlined):
-        left, top, right, bottom = _pixels_of(found.boxes[row], picture)
+        left, top, right, bottom = pixels_of(found.boxes[row], picture)
         corners = (left, top, right - 1, bottom - 1)
         if row == highlight:
             pen.rectangle(corners, outline="white", width=3 * line)
@@ -91,7 +91,7 @@ def draw(
     for done, row in enumerate(outlined):  # the best choose their place first, and lie on top
         name = labels[row] if ids is None else f"#{ids[row]} {labels[row]}"
         tags.append(_tag(name, f"{found.scores[row]:.2f}", size, colours[row], picture.width))
-        box = _pixels_of(found.boxes[row], picture)
+        box = pixels_of(found.boxes[row], picture)
         places[done] = _free_place(tags[-1], box, picture, places[:done])
     for tag, place in zip(tags[::-1], places[::-1].tolist(), strict=True):
         picture.paste(tag, (place[0], place[1]))
@@ -105,13 +105,13 @@ def blur(image: Image.Image, found: Detections) -> Image.Image:
     """
     picture = _canvas(image, found)
     for counts in found.semantic_rles or ():
-        _smear_mask(picture, Spans.from_rle(counts, found.height))
+        hide_mask(picture, Spans.from_rle(counts, found.height))
     for row, box in enumerate(found.boxes):
         mask = None if found.rles is None else Spans.from_rle(found.rles[row], found.height)
         if mask is not None and mask.area:
-            _smear_mask(picture, mask)
+            hide_mask(picture, mask)
         else:
-            _smear(picture, _pixels_of(box, picture), None)
+            hide(picture, pixels_of(box, picture), None)
     return picture
 
 
@@ -133,14 +133,6 @@ def _text_size(found: Detections) -> int:
     return max(round(min(long / 55 * crowding, short / 6)), _SMALLEST_TEXT)
 
 
-def _pixels_of(box: NDArray[np.float32], picture: Image.Image) -> Rect:
-    """At least one pixel, inside the picture."""
-    left = min(max(math.floor(box[0]), 0), picture.width - 1)
-    top = min(max(math.floor(box[1]), 0), picture.height - 1)
-    right = min(max(math.ceil(box[2]), left + 1), picture.width)
-    return left, top, right, min(max(math.ceil(box[3]), top + 1), picture.height)
-
-
 def _tint(picture: Image.Image, counts: str, ink: Colour, opacity: int, line: int) -> None:
     """Fill and outline one mask. The outline shows where the object has the same colour."""
     mask = Spans.from_rle(counts, picture.height)
@@ -152,23 +144,11 @@ def _tint(picture: Image.Image, counts: str, ink: Colour, opacity: int, line: in
         # With a margin, so that the edge of a strip is not taken for the object's.
         start, right = max(left - line, first), min(left + columns, last)
         pixels = mask.painted((start, top, min(right + line, last), bottom))
-        outside = _grown(~np.pad(pixels, 1), line)[1:-1, 1:-1]
+        outside = grown(~np.pad(pixels, 1), line)[1:-1, 1:-1]
         alpha = pixels * np.uint8(opacity)
         alpha[pixels & outside] = 255
         strip = Image.fromarray(alpha[:, left - start : right - start])
         picture.paste(ink, (left, top, right, bottom), strip)
-
-
-def _grown(pixels: NDArray[np.bool_], reach: int) -> NDArray[np.bool_]:
-    """Dilate by `reach` pixels, in place."""
-    for view in (pixels, pixels.T):
-        done = 0
-        while done < reach:
-            step = min(done + 1, reach - done)
-            view[step:] |= view[:-step]
-            view[:-step] |= view[step:]
-            done += step
-    return pixels
 
 
 def _tag(name: str, score: str, size: int, paper: Colour, widest: int) -> Image.Image:
@@ -194,20 +174,3 @@ def _free_place(tag: Image.Image, box: Rect, picture: Image.Image, taken: NDArra
     tops = tops.clip(0, max(picture.height - tag.height, 0))
     places = [(left, top, left + tag.width, top + tag.height) for top in tops.tolist()]
     return places[int(box_iou(np.array(places), taken).sum(1).argmin())]
-
-
-def _smear_mask(picture: Image.Image, mask: Spans) -> None:
-    if (bounds := mask.bounds) is None:
-        return
-    margin = max(round(math.sqrt(mask.area) / 12), 3)  # a mask's edge is never exact
-    rect = _pixels_of(np.add(bounds, (-margin, -margin, margin, margin)), picture)
-    _smear(picture, rect, Image.fromarray(_grown(mask.painted(rect), margin)))
-
-
-def _smear(picture: Image.Image, rect: Rect, mask: Image.Image | None) -> None:
-    """Averaging throws the detail away. A Gaussian blur only weakens it, and can be undone."""
-    width, height = rect[2] - rect[0], rect[3] - rect[1]
-    cell = max(max(width, height) / _BLUR_CELLS, 8)
-    cells = (max(round(width / cell), 1), max(round(height / cell), 1))
-    coarse = picture.resize(cells, Image.Resampling.BOX, box=rect)
-    picture.paste(coarse.resize((width, height), Image.Resampling.BILINEAR), rect, mask)
