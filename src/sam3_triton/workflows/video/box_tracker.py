@@ -13,11 +13,13 @@ from scipy.optimize import linear_sum_assignment
 from sam3_triton.detections import Detections, box_iou
 
 _MEMORY = 1.0  # seconds for which an object that goes missing keeps its id
-# Each round pairs what the earlier ones left: (least IoU, growth of the boxes, same prompt only).
+# Each round pairs what the earlier ones left:
+# (least IoU, growth of the boxes, same prompt only, moved on at its speed).
 _ROUNDS = (
-    (0.3, 0.0, True),
-    (0.7, 0.0, False),  # the same object under another label
-    (0.1, 0.5, True),  # it moved about its own length: it is fast and new, or it turned
+    (0.3, 0.0, True, True),
+    (0.7, 0.0, False, True),  # the same object under another label
+    (0.1, 0.5, True, True),  # it moved about its own length: it is fast and new, or it turned
+    (0.3, 0.0, True, False),  # its speed says nothing after a long gap, such as a drop-out
 )
 
 
@@ -40,7 +42,7 @@ class _Track:
         self.box, self.prompt, self.seen, self.sightings = box, prompt, time, self.sightings + 1
 
 
-class Tracker:
+class BoxTracker:
     """Give it each frame's objects in order. Ids count from 1 and are never used again."""
 
     def __init__(self) -> None:
@@ -63,19 +65,17 @@ class Tracker:
                 self._tracks.append(paired[row])
         return [paired[row].id for row in range(len(found))]
 
-    def missing(self) -> NDArray[np.float64]:
-        """Where each object that the last frame lacked may be: from its last place, onward."""
-        now = self._time
-        lost = [t for t in self._tracks if now - _MEMORY <= t.seen < now]
-        ends = np.array([(t.box, t.box_at(now)) for t in lost]).reshape(-1, 2, 4)
-        return np.concatenate([ends[..., :2].min(1), ends[..., 2:].max(1)], 1)
+    @property
+    def live_ids(self) -> set[int]:
+        return {track.id for track in self._tracks}
 
     def _pair(self, boxes: NDArray, prompts: NDArray, time: float) -> dict[int, _Track]:
-        expected = np.array([track.box_at(time) for track in self._tracks]).reshape(-1, 4)
         alike = prompts[:, None] == np.array([track.prompt for track in self._tracks])
         free = np.ones(alike.shape, bool)
         paired = {}
-        for least, growth, same_prompt in _ROUNDS:
+        for least, growth, same_prompt, moved in _ROUNDS:
+            places = [track.box_at(time) if moved else track.box for track in self._tracks]
+            expected = np.array(places).reshape(-1, 4)
             overlap = box_iou(_grown(boxes, growth), _grown(expected, growth))
             overlap *= free & (overlap >= least) & (alike | (not same_prompt))
             for row, column in zip(*linear_sum_assignment(overlap, maximize=True), strict=True):

@@ -3,13 +3,13 @@
 import os
 import re
 import sys
-import threading
-from contextlib import closing
+from functools import partial
 from pathlib import Path
 
 from sam3_triton.errors import InvalidInput
 from sam3_triton.workflows.video import stills
-from sam3_triton.workflows.video.source import Frame, VideoSource
+from sam3_triton.workflows.video.live import LiveSource
+from sam3_triton.workflows.video.source import VideoSource
 from sam3_triton.workflows.video.stream import Stream
 
 Location = str | os.PathLike[str]
@@ -18,11 +18,22 @@ _LIVE_SCHEMES = ("rtsp", "rtsps", "rtmp", "rtmps", "srt", "udp", "tcp")
 _WEB_SCHEMES = ("http", "https")
 
 
-def open_source(location: Location, fps: float | None) -> VideoSource:
+def open_source(location: Location, fps: float | None, reconnect: float = 0) -> VideoSource:
     location = os.fspath(location)
     if files := _frames(location):
         return stills.open_files(location, files, fps)
     _check_stream(location, fps)
+    if (
+        not _scheme(location)
+        and Path(location).is_file()
+        and (animation := stills.open_webp(Path(location)))
+    ):
+        return animation
+    stream = _connect(location)
+    return LiveSource(stream, partial(_connect, location), reconnect) if stream.live else stream
+
+
+def _connect(location: str) -> Stream:
     if scheme := _scheme(location):
         # Over UDP, lost packets smear the picture.
         options = {"rtsp_transport": "tcp"} if scheme.startswith("rtsp") else {}
@@ -33,19 +44,16 @@ def open_source(location: Location, fps: float | None) -> VideoSource:
             options = {"framerate": "30"}
             return Stream(location, camera, True, format="avfoundation", options=options)
         return Stream(location, camera, True, format="v4l2")
-    if Path(location).is_file() and (animation := stills.open_webp(Path(location))):
-        return animation
     # Without the prefix, FFmpeg would read `10:30.mp4` as a protocol.
     return Stream(location, f"file:{location}", False)
 
 
-def check(location: str, fps: float | None) -> None:
-    """Refuse a bad file at once. A live source or a pipe is opened only when it can be read."""
-    if not (_frames(location) or Path(location).is_file()):
-        _check_stream(location, fps)
-        return
-    with closing(open_source(location, fps)) as video:
-        any(isinstance(item, Frame) for item in video.read(1, None, threading.Event()))
+def is_file(location: str, fps: float | None) -> bool:
+    """Or else a live source or a pipe, which is opened only when it can be read."""
+    if _frames(location) or (not _scheme(location) and Path(location).is_file()):
+        return True
+    _check_stream(location, fps)
+    return False
 
 
 def input_files(location: Location) -> list[Path]:

@@ -1,4 +1,4 @@
-"""The MP4 and the JSON Lines of a run, and what becomes of them when it ends."""
+"""The MP4 and the text files of a run, and what becomes of them when it ends."""
 
 import os
 from collections.abc import Iterator
@@ -12,6 +12,8 @@ from PIL import Image
 
 from sam3_triton import outputs
 from sam3_triton.errors import Sam3Error
+from sam3_triton.workflows.video.lines import as_json, as_mot
+from sam3_triton.workflows.video.moment import Moment
 from sam3_triton.workflows.video.source import Frame, VideoSource
 from sam3_triton.workflows.video.writer import VideoWriter
 
@@ -22,14 +24,19 @@ class Results:
     """Only a whole result replaces a file. A partial one is kept if it can be read."""
 
     def __init__(
-        self, source: VideoSource, output: Path | None, lines: Path | TextIO | None, audio: bool
+        self,
+        source: VideoSource,
+        output: Path | None,
+        lines: Path | TextIO | None,
+        mot: Path | None,
+        audio: bool,
     ) -> None:
-        self._live, self._output = source.live, output
-        self._lines = lines if isinstance(lines, Path) else None
-        self._text = None if isinstance(lines, Path) else lines
-        self._frames = self._whole_lines = 0  # the latter in bytes
+        self._live, self._output, self._lines, self._mot = source.live, output, lines, mot
+        self._frames = 0
+        self._texts: dict[Path, TextIO] = {}
+        self._whole_bytes: dict[Path, int] = {}  # of each text, once it has a frame
         self._errors: dict[Path | None, Sam3Error] = {}
-        self._drafts = Drafts([path for path in (output, self._lines) if path])
+        self._drafts = Drafts([path for path in (output, lines, mot) if isinstance(path, Path)])
         self._writer = VideoWriter(self._drafts.places[output], source, audio) if output else None
 
     @property
@@ -40,16 +47,16 @@ class Results:
     def warnings(self) -> list[str]:
         return self._writer.warnings if self._writer else []
 
-    def add_frame(self, frame: Frame, picture: Image.Image | None, line: str | None) -> None:
+    def add_frame(self, frame: Frame, picture: Image.Image | None, moment: Moment | None) -> None:
         if self._writer is not None and picture is not None:
             with self._writing(self._output):
                 self._writer.write(frame, picture)
-        if line is not None and self._lines is not None:
-            with self._writing(self._lines):
-                self._text = self._text or self._drafts.places[self._lines].open("a", newline="")
-                self._whole_lines += _put(self._text, line)
-        elif line is not None and self._text is not None:
-            _put(self._text, line)
+        if moment is not None and self._lines is not None:
+            self._put(
+                self._lines, as_json(frame.index, moment.time, moment.found, moment.ids) + "\n"
+            )
+        if moment is not None and self._mot is not None:
+            self._put(self._mot, as_mot(frame.index, moment.found, moment.ids))
         self._frames += 1
         if self._live and self._frames == 1:  # for whoever follows it, and in case of a kill
             self._drafts.show()
@@ -63,15 +70,15 @@ class Results:
         if self._writer is not None:
             with suppress(Sam3Error), self._writing(self._output):
                 self._writer.close()
-        if self._lines is not None and self._text is not None:
-            with suppress(Sam3Error), self._writing(self._lines):
-                self._text.close()
+        for path, text in self._texts.items():
+            with suppress(Sam3Error), self._writing(path):
+                text.close()
         for path, draft in list(self._drafts.places.items()):
             broken = path in self._errors
-            if path == self._lines:
+            if path != self._output:
                 if broken and not outputs.is_stream(draft):
-                    os.truncate(draft, self._whole_lines)
-                readable = self._whole_lines > 0
+                    os.truncate(draft, self._whole_bytes.get(path, 0))
+                readable = path in self._whole_bytes
             else:  # an MP4 without its index does not play, unless it is in fragments
                 readable = self._frames > 0 and (not broken or (self._live and _starts(draft)))
             if not readable:
@@ -79,6 +86,16 @@ class Results:
         self._drafts.settle(whole and not self._errors)
         for error in self._errors.values():
             raise error
+
+    def _put(self, place: Path | TextIO, text: str) -> None:
+        if not isinstance(place, Path):
+            print(text, end="", file=place, flush=True)
+            return
+        with self._writing(place):
+            if place not in self._texts:
+                self._texts[place] = self._drafts.places[place].open("a", newline="")
+            print(text, end="", file=self._texts[place], flush=True)
+        self._whole_bytes[place] = self._whole_bytes.get(place, 0) + len(text)  # it is ASCII
 
     @contextmanager
     def _writing(self, path: Path | None) -> Iterator[None]:
@@ -95,17 +112,11 @@ def _starts(video: Path) -> bool:
     return False
 
 
-def _put(text: TextIO, line: str) -> int:
-    text.write(line + "\n")
-    text.flush()
-    return len(line) + 1  # JSON is written as ASCII
-
-
 class Drafts:
     """Files that grow during a run, and are worth keeping even if it does not finish.
 
     For `out.mp4`, an `out.partial.mp4` that no other run writes to. Pipes stand for themselves.
-    The files of one run take their own names together or not at all, so that they stay a pair.
+    The files of one run take their own names together or not at all, so that they stay a set.
     """
 
     def __init__(self, paths: list[Path]) -> None:

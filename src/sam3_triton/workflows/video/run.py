@@ -1,13 +1,11 @@
-"""Asking about each frame in turn, and marking what was found."""
+"""The two ways to go through a video: frame by frame, or into files."""
 
-import json
 import os
 import threading
-from collections import deque
-from collections.abc import Callable, Generator, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Callable, Iterator
 from contextlib import closing
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
+from itertools import combinations
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -17,43 +15,22 @@ from PIL import Image
 
 from sam3_triton import draw, outputs
 from sam3_triton.detections import Detections
-from sam3_triton.errors import InvalidInput, Sam3Error
-from sam3_triton.prompts import Prompts, as_prompts
-from sam3_triton.request import DetectRequest, Segmenter
-from sam3_triton.workflows import tiles
-from sam3_triton.workflows.video.box_tracker import Tracker
-from sam3_triton.workflows.video.opening import Location, input_files, open_source
+from sam3_triton.errors import InvalidInput
+from sam3_triton.hints import Objects
+from sam3_triton.prompts import Prompts
+from sam3_triton.request import Segmenter
+from sam3_triton.workflows.video.analysis import Analysis
+from sam3_triton.workflows.video.lines import as_json
+from sam3_triton.workflows.video.moment import Moment
+from sam3_triton.workflows.video.opening import Location, input_files
+from sam3_triton.workflows.video.plan import Sampling, TrackerChoice, VideoPlan
 from sam3_triton.workflows.video.results import Results
-from sam3_triton.workflows.video.source import Frame, VideoSource
+from sam3_triton.workflows.video.source import Frame
+from sam3_triton.workflows.video.summary import Tallying, VideoSummary
+from sam3_triton.workflows.video.trails import Trails
 from sam3_triton.workflows.video.writer import SUFFIXES
 
-VERSION = 1  # of a line of JSON
-_MOST_WAITING = 128  # frames and audio packets held back behind a frame that is being analysed
-
-
-@dataclass(frozen=True)
-class Sampling:
-    """Which frames the model sees, and how.
-
-    >>> every_fifth_for_a_minute = Sampling(stride=5, seconds=60)
-    """
-
-    stride: int = 1  # every so many frames
-    seconds: float | None = None  # stop after this much of the video
-    tile: int | None = None
-    concurrency: int = 4  # frames of a file that are asked about at once
-    fps: float | None = None  # of a folder of frames; 25 by default
-
-    def __post_init__(self) -> None:
-        for name, most in (("stride", 1_000_000), ("concurrency", 64)):
-            if not isinstance(value := getattr(self, name), int) or not 1 <= value <= most:
-                raise InvalidInput(f"{name} is {value!r}; it must be from 1 to {most:,}")
-        if self.seconds is not None and not self.seconds > 0:
-            raise InvalidInput(f"seconds is {self.seconds!r}; it must be more than 0")
-        if self.fps is not None and not 0.001 <= self.fps <= 1000:
-            raise InvalidInput(f"fps is {self.fps!r}; it must be from 0.001 to 1,000")
-        if self.tile is not None:
-            tiles.check_tile(self.tile)
+_EVERY_FRAME = Sampling()
 
 
 @dataclass(frozen=True, eq=False)
@@ -66,87 +43,85 @@ class TrackedFrame:
     missing: NDArray[np.float64] = field(repr=False)  # boxes where objects just lost may be
 
     def to_json(self) -> str:
-        answer = self.found.to_dict()
-        pairs = zip(self.ids, answer["detections"], strict=True)
-        answer["detections"] = [{"id": number, **entry} for number, entry in pairs]
-        head = {"version": VERSION, "frame": self.index, "time": round(self.time, 6)}
-        return json.dumps(head | answer)
-
-
-@dataclass
-class VideoSummary:
-    live: bool
-    length: float | None  # seconds in the source, if it says
-    seconds: float = 0.0  # done so far
-    frames: int = 0
-    analysed: int = 0
-    with_objects: int = 0  # analysed frames in which something was found
-    dropped: int = 0
-    objects: dict[str, int] = field(default_factory=dict)  # ids, by their first label
-    warnings: list[str] = field(default_factory=list)
-    whole: bool = False  # all that was asked for is done
-    files: list[Path] = field(default_factory=list)  # where the results are, once the run ends
+        return as_json(self.index, self.time, self.found, self.ids)
 
 
 def track(
     segmenter: Segmenter,
     source: Location,
-    prompts: Prompts,
-    sampling: Sampling = Sampling(),
+    prompts: Prompts = (),
+    sampling: Sampling = _EVERY_FRAME,
+    *,
+    objects: Objects | None = None,
+    at: int = 0,
+    tracker: TrackerChoice = "auto",
     **options: Any,
 ) -> Iterator[TrackedFrame]:
-    """Each frame that the model saw, in order.
+    """Each frame that the model saw, in order. `objects` are clicks or boxes in frame `at`.
 
     >>> {label for frame in track(client, "clip.mp4", "circle") for label in frame.found.labels}
     {'circle'}
     """
-    ask = _asker(segmenter, prompts, sampling, options)
-    with (
-        closing(open_source(source, sampling.fps)) as video,
-        closing(_follow(video, ask, sampling, threading.Event())) as steps,
-    ):
-        yield from (tracked for _, tracked in steps if tracked is not None)
+    plan, trails = VideoPlan(prompts, sampling, objects, at, tracker, False, **options), Trails()
+    with closing(Analysis(segmenter, source, plan, threading.Event())) as analysis:
+        for _, moment in analysis:
+            if moment is None:
+                continue
+            index, found, ids = moment.frame.index, moment.found, moment.ids
+            boxes = dict(zip(ids, found.boxes.astype(float), strict=True))
+            missing = [guess.box for guess in trails.update(moment.time, boxes) if guess.lost]
+            picture = Image.fromarray(moment.pixels())
+            yield TrackedFrame(
+                index, moment.time, picture, found, ids, np.reshape(missing, (-1, 4))
+            )
 
 
 def annotate(
     segmenter: Segmenter,
     source: Location,
-    prompts: Prompts,
-    sampling: Sampling = Sampling(),
+    prompts: Prompts = (),
+    sampling: Sampling = _EVERY_FRAME,
     *,
+    objects: Objects | None = None,
+    at: int = 0,
+    tracker: TrackerChoice = "auto",
     output: Location | None = None,
     lines: Location | TextIO | None = None,
+    mot: Location | None = None,
     blur: bool = False,
+    fill: bool = False,
     audio: bool = True,
     stop: threading.Event | None = None,
     progress: Callable[[VideoSummary], object] = lambda summary: None,
     **options: Any,
 ) -> VideoSummary:
-    """Write an MP4 to `output` and JSON Lines to `lines`. Setting `stop` ends both cleanly.
+    """Write an MP4 to `output`, JSON Lines to `lines` and MOTChallenge text to `mot`.
 
-    A partial result replaces no file: where `out.mp4` exists, it is left as `out.partial.mp4`.
+    `blur` hides the objects instead of marking them, and `fill` does so with solid black.
+    Setting `stop` ends the run cleanly. A partial result replaces no file: where `out.mp4` exists,
+    it is left as `out.partial.mp4`.
 
     >>> annotate(client, "clip.mp4", "circle", output="marked.mp4").whole
     True
     """
-    output = None if output is None else Path(output)
+    output, mot = (None if path is None else Path(path) for path in (output, mot))
     text = Path(lines) if isinstance(lines, str | os.PathLike) else lines
-    check_outputs(source, output, text if isinstance(text, Path) else None)
-    ask, paint = _asker(segmenter, prompts, sampling, options), _Painter(blur)
-    with (
-        closing(open_source(source, sampling.fps)) as video,
-        closing(_follow(video, ask, sampling, stop or threading.Event())) as steps,
-    ):
-        summary = VideoSummary(video.live, video.seconds)
-        results, whole = Results(video, output, text, audio), False
+    check_outputs(source, output, text if isinstance(text, Path) else None, mot)
+    redacts = bool(output and (blur or fill))
+    plan = VideoPlan(prompts, sampling, objects, at, tracker, redacts, **options)
+    paint, marks = _Painter(redacts, fill), output is not None and not redacts
+    with closing(Analysis(segmenter, source, plan, stop or threading.Event(), marks)) as analysis:
+        video = analysis.video
+        summary = VideoSummary(video.live, video.seconds, tracker=analysis.tracker)
+        results, tally, whole = Results(video, output, text, mot, audio), Tallying(summary), False
         try:
-            for item, tracked in steps:
+            for item, moment in analysis:
                 if not isinstance(item, Frame):
                     results.add_sound(item)
                     continue
-                picture = paint(item, tracked) if output else None
-                results.add_frame(item, picture, tracked.to_json() if tracked and text else None)
-                _count(summary, item, tracked, video)
+                results.add_frame(item, paint(item, moment) if output else None, moment)
+                tally.add(item, moment)
+                summary.dropped, summary.reconnections = video.dropped, video.reconnections
                 progress(summary)
             whole = video.finished
         finally:
@@ -155,108 +130,38 @@ def annotate(
                 summary.whole = whole
             finally:
                 summary.files = results.files
-                summary.warnings += results.warnings
+                summary.warnings += analysis.warnings + results.warnings
     return summary
 
 
-def check_outputs(source: Location, output: Path | None, lines: Path | None) -> None:
+def check_outputs(
+    source: Location, output: Path | None, lines: Path | None, mot: Path | None
+) -> None:
+    named = {"the video": output, "the JSON Lines": lines, "the MOT text": mot}
+    paths = {name: path for name, path in named.items() if path is not None}
     inputs = input_files(source)
-    if output is not None:
-        outputs.check_output(output, inputs, SUFFIXES)
-    if lines is not None:
-        outputs.check_output(lines, inputs)
-    if output is not None and lines is not None and output.resolve() == lines.resolve():
-        raise InvalidInput(f"cannot write both the video and the JSON Lines to {output}")
-
-
-def _asker(
-    segmenter: Segmenter, prompts: Prompts, sampling: Sampling, options: dict[str, Any]
-) -> Callable[[Image.Image], Detections]:
-    checked = DetectRequest(b"", as_prompts(prompts), **options).prompts
-    if any(prompt.boxes for prompt in checked):
-        raise InvalidInput("a box belongs to one frame; for a video, make an exemplar of it")
-    if (tile := sampling.tile) is None:
-        return lambda picture: segmenter.segment(picture, checked, **options)
-    return lambda picture: tiles.segment_tiled(segmenter, picture, checked, tile, **options)
-
-
-def _follow(
-    video: VideoSource,
-    ask: Callable[[Image.Image], Detections],
-    sampling: Sampling,
-    stop: threading.Event,
-) -> Generator[tuple[Any, TrackedFrame | None], None, None]:
-    """Every frame and audio packet in order, with its objects where the model saw it."""
-    tracker = Tracker()
-    waiting: deque[tuple[Any, tuple[Image.Image, Future[Detections]] | None]] = deque()
-    # Any queue would only make a live source's answers later.
-    most_asked = 1 if video.live else sampling.concurrency
-    frames = 0
-
-    def release() -> tuple[Any, TrackedFrame | None]:
-        frame, asked = waiting.popleft()
-        if asked is None:
-            return frame, None
-        picture, found, time = asked[0], asked[1].result(), float(frame.time)
-        ids = tracker.update(found, time)
-        return frame, TrackedFrame(frame.index, time, picture, found, ids, tracker.missing())
-
-    with ThreadPoolExecutor(most_asked, "frame") as pool:
-        for item in video.read(sampling.stride, sampling.seconds, stop):
-            asked = None
-            if isinstance(item, Frame):
-                frames += 1
-                if item.index % sampling.stride == 0:
-                    picture = item.picture()
-                    asked = picture, pool.submit(ask, picture)
-            waiting.append((item, asked))
-            while waiting and (
-                waiting[0][1] is None
-                or len(waiting) > _MOST_WAITING
-                or sum(entry[1] is not None for entry in waiting) >= most_asked
-            ):
-                yield release()
-        while waiting:
-            yield release()
-    if video.faults:
-        raise Sam3Error("; ".join(video.faults))
-    if not frames and not stop.is_set():
-        raise InvalidInput(f"{video.name} has no frames that can be decoded")
+    for path in paths.values():
+        outputs.check_output(path, inputs, SUFFIXES if path is output else ())
+    for one, other in combinations(paths, 2):
+        if paths[one].resolve() == paths[other].resolve():
+            raise InvalidInput(f"cannot write both {one} and {other} to {paths[one]}")
 
 
 class _Painter:
     """A frame that the model did not see takes the marks of the last one that it did."""
 
-    def __init__(self, blur: bool) -> None:
-        self._blur = blur
-        self._last: TrackedFrame
-        self._blurred: Image.Image
+    def __init__(self, redacts: bool, fill: bool) -> None:
+        self._redacts, self._fill = redacts, fill
+        self._last: Moment
+        self._hidden: Image.Image
 
-    def __call__(self, frame: Frame, tracked: TrackedFrame | None) -> Image.Image:
-        if not self._blur:
-            self._last = tracked or self._last
-            picture = tracked.picture if tracked else frame.picture()
-            return draw.draw(picture, self._last.found, semantic=True, ids=self._last.ids)
+    def __call__(self, frame: Frame, moment: Moment | None) -> Image.Image:
+        if not self._redacts:
+            self._last = last = moment or self._last
+            picture = Image.fromarray(moment.pixels() if moment else frame.pixels())
+            return draw.draw(picture, last.found, semantic=True, ids=last.ids, in_place=True)
         # Old masks would let a moving object slip out, so an unseen frame is not shown at all.
-        if tracked is not None:
-            self._blurred = draw.blur(tracked.picture, tracked.found)
-            if len(tracked.missing):
-                lost = replace(tracked.found, boxes=tracked.missing.astype(np.float32), rles=None)
-                self._blurred = draw.blur(self._blurred, lost)
-        return self._blurred
-
-
-def _count(
-    summary: VideoSummary, frame: Frame, tracked: TrackedFrame | None, video: VideoSource
-) -> None:
-    summary.frames += 1
-    summary.seconds, summary.dropped = float(frame.time + frame.duration), video.dropped
-    if tracked is None:
-        return
-    summary.analysed += 1
-    summary.with_objects += bool(tracked.ids)
-    known = sum(summary.objects.values())  # ids count up from 1
-    for number, label in zip(tracked.ids, tracked.found.labels, strict=True):
-        if number > known:
-            summary.objects[label] = summary.objects.get(label, 0) + 1
-    summary.warnings = list(dict.fromkeys(summary.warnings + tracked.found.warnings))
+        if moment is not None:
+            self._hidden = Image.fromarray(moment.pixels())
+            moment.cover.hide(self._hidden, self._fill)
+        return self._hidden

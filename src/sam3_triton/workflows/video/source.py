@@ -11,6 +11,7 @@ import av
 import numpy as np
 from PIL import Image
 
+from sam3_triton.images.samples import Pixels
 from sam3_triton.limits import Limits
 from sam3_triton.workflows.video import colour
 
@@ -43,8 +44,14 @@ class Layout:
         matrix = None if data is None else np.frombuffer(bytes(data), np.int32).tolist()
         return cls((frame.width, frame.height), matrix)
 
-    def upright(self, picture: Image.Image) -> Image.Image:
-        return picture if self._turn is None else picture.transpose(self._turn)
+    @property
+    def upright_size(self) -> tuple[int, int]:
+        sideways = self._turn in (_T.ROTATE_90, _T.ROTATE_270, _T.TRANSPOSE, _T.TRANSVERSE)
+        return self.size[::-1] if sideways else self.size
+
+    def upright(self, pixels: Pixels) -> Pixels:
+        turn = self._turn
+        return pixels if turn is None else np.asarray(Image.fromarray(pixels).transpose(turn))
 
     def stored(self, picture: Image.Image) -> Image.Image:
         if (turn := self._turn) is None:
@@ -69,9 +76,9 @@ class Frame:
     layout: Layout
     decoded: av.VideoFrame
 
-    def picture(self) -> Image.Image:
+    def pixels(self) -> Pixels:
         """Upright, and of the first frame's size even if the source changes its own."""
-        return self.layout.upright(Image.fromarray(colour.to_rgb(self.decoded, self.layout.size)))
+        return self.layout.upright(colour.to_rgb(self.decoded, self.layout.size))
 
 
 Item = Frame | av.Packet  # a picture, or a piece of sound
@@ -81,6 +88,7 @@ class VideoSource(ABC):
     """An open video. `faults` says, once it has been read, what was wrong with it."""
 
     live = False
+    repeatable = True  # it can be opened again, and gives the same frames
     audio: Any = None  # the main sound track
     joinable = False  # recordings can be put end to end, each with its own clock and format
     is_mp4 = False
@@ -90,7 +98,8 @@ class VideoSource(ABC):
     def __init__(self, name: str, rate: Fraction, seconds: float | None) -> None:
         self.name, self.rate, self.seconds = name, rate, seconds
         self.faults: list[str] = []
-        self.dropped = 0
+        self.warnings: list[str] = []
+        self.dropped = self.reconnections = 0
         self.finished = False  # all that was asked for has been read
 
     def read(self, stride: int, seconds: float | None, stop: threading.Event) -> Iterator[Item]:

@@ -29,15 +29,18 @@ class Stream(VideoSource):
             self._container = av.open(target, "r", metadata_errors="replace", **how)
         except (av.FFmpegError, ValueError) as error:
             if target.startswith("file:"):
-                raise InvalidInput(f"cannot open {name}: {_cause(error)}") from None
+                raise InvalidInput(f"cannot open {name}: {cause_of(error)}") from None
             # RTSP reports silence as bad data.
-            cause = _silence() if time.monotonic() - started >= TIMEOUT else _cause(error)
+            cause = _silence() if time.monotonic() - started >= TIMEOUT else cause_of(error)
             raise Sam3Error(f"cannot open {name}: {cause}") from None
         stream: Any = self._container.streams.best("video")
         if stream is None or stream.codec_context is None:
             self._container.close()
             raise InvalidInput(f"cannot open {name}: it has no video that can be decoded")
         self.live = not self._container.duration if live is None else live
+        sized = self._container.size > 0  # which a pipe and a camera are not
+        self.repeatable = not self.live and sized
+        self.has_an_end = sized or bool(self._container.duration)
         seconds = None if self.live else (self._container.duration or 0) / av.time_base or None
         super().__init__(name, stream.guessed_rate or stream.average_rate or USUAL_RATE, seconds)
         stream.thread_type = "SLICE"  # frame threads add delay, and swallow errors at the end
@@ -47,20 +50,14 @@ class Stream(VideoSource):
         self.is_mp4 = "mp4" in self._container.format.name.split(",")
         self.aspect, self.tick = stream.sample_aspect_ratio, stream.time_base
         self._stream, self._damaged = stream, 0
-        self._reader: threading.Thread | None = None
-        self._closing = threading.Event()
 
     def close(self) -> None:
-        self._closing.set()
-        if self._reader is None:
-            self._container.close()
-        else:
-            self._reader.join(1)  # it closes the container itself, when its read returns
+        self._container.close()
 
     def _items(self, stride: int, stop: threading.Event) -> Iterator[Item]:
-        return self._newest(stride, stop) if self.live else self._everything()
+        return self.everything()
 
-    def _everything(self) -> Iterator[Item]:
+    def everything(self) -> Iterator[Item]:
         start = None if self.live else Fraction(self._container.start_time or 0, av.time_base)
         clock = Clock(start, 1 / self.rate, self.tick, self.joinable)
         layout, index, end = None, 0, 0.0
@@ -77,7 +74,7 @@ class Stream(VideoSource):
                     index += 1
                 yield from clock.release()
         except av.FFmpegError as error:
-            self.faults.append(f"{self.name} broke off after {index} frames: {_cause(error)}")
+            self.faults.append(f"{self.name} broke off after {index} frames: {cause_of(error)}")
         yield from clock.release(everything=True)
         exact = not _EXACT_LENGTH.isdisjoint(self._container.format.name.split(","))
         if exact and self.seconds and end < self.seconds - 0.25 - 2 / self.rate:
@@ -98,40 +95,12 @@ class Stream(VideoSource):
             self.faults[:] = [f"{self.name} has {self._damaged} damaged frames"]
         return frames
 
-    def _newest(self, stride: int, stop: threading.Event) -> Iterator[Frame]:
-        """A thread keeps up with the source, so that a slow model falls no further behind."""
-        changed = threading.Condition()
-        waiting: list[Frame] = []
-
-        def keep_up() -> None:
-            try:
-                for frame in self._everything():
-                    if self._closing.is_set():
-                        break
-                    if isinstance(frame, Frame) and frame.index % stride == 0:
-                        with changed:
-                            self.dropped += len(waiting)
-                            waiting[:] = [frame]
-                            changed.notify()
-            except Exception as error:
-                self.faults.append(f"cannot read {self.name}: {_cause(error)}")
-            finally:
-                self._container.close()
-
-        self._reader = threading.Thread(target=keep_up, name="video-source", daemon=True)
-        self._reader.start()
-        while not stop.is_set() and (self._reader.is_alive() or waiting):
-            with changed:
-                frame = waiting.pop() if changed.wait_for(lambda: waiting, 0.1) else None
-            if frame is not None:
-                yield frame
-
 
 def _silence() -> str:
     return f"nothing came for {TIMEOUT:g} s"
 
 
-def _cause(error: Exception) -> str:
+def cause_of(error: Exception) -> str:
     """Without the address, which PyAV's own message repeats, password and all."""
     if isinstance(error, av.ExitError):
         return _silence()
