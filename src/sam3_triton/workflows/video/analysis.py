@@ -20,7 +20,7 @@ _Value = TypeVar("_Value")
 
 
 class Analysis:
-    """A failure ends the frames, and is raised once those before it have been given out."""
+    """A failure only ends the frames, so that those before it are kept. `check` raises it."""
 
     def __init__(
         self,
@@ -56,13 +56,16 @@ class Analysis:
             moments = self._redacted(moments)
         if not live:
             moments = numbering.without_false(moments)
-        yield from self._backlog.merged(numbering.numbered(moments, plan.request))
+        numbered = numbering.numbered(moments, plan.request)
+        return self._until_failure(self._backlog.merged(numbered))
+
+    def check(self) -> None:
         if self._failures:
             raise self._failures[0]
         if self.video.faults:
             raise Sam3Error("; ".join(self.video.faults))
         if not self._stop.is_set():
-            plan.check_reached(self.video, self._frames)
+            self._plan.check_reached(self.video, self._frames)
 
     def close(self) -> None:
         self._open.close()
@@ -86,7 +89,7 @@ class Analysis:
         self._open.callback(hinted.close)
         retrace = partial(backwards.retrace, segmenter, plan) if self.tracker == "sam3" else None
         redactor = Redactor(plan, retrace, hinted if plan.at else iter(()))
-        return redactor.live(moments) if self.video.live else redactor.file(moments)
+        yield from redactor.live(moments) if self.video.live else redactor.file(moments)
 
     def _until_failure(self, values: Iterator[_Value]) -> Iterator[_Value]:
         try:

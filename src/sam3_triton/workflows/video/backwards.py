@@ -4,6 +4,7 @@ import io
 import pickle
 import tempfile
 import threading
+from collections import deque
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import closing
 from dataclasses import replace
@@ -16,9 +17,9 @@ from PIL import Image
 from sam3_triton import Step
 from sam3_triton.detections import Detections
 from sam3_triton.errors import Sam3Error
-from sam3_triton.request import Segmenter
-from sam3_triton.workflows.video.follow import ids_of, limit_of
-from sam3_triton.workflows.video.moment import Moment
+from sam3_triton.request import Segmenter, TrackRequest
+from sam3_triton.workflows.video.follow import ids_of
+from sam3_triton.workflows.video.moment import UNTRACED, Moment
 from sam3_triton.workflows.video.opening import Location, open_source
 from sam3_triton.workflows.video.plan import VideoPlan
 from sam3_triton.workflows.video.source import Frame
@@ -36,18 +37,23 @@ def retrace(
     All share one pass, so a crowd costs no more frames than one object does.
     """
     place = max(starts, default=0)
+    wanted = {moments[start].ids[row] for start, rows in starts.items() for row in rows}
+    most = min(len(wanted), max(plan.max_objects or 0, TrackRequest.max_objects))
     while place > 0:
         # The stream's own ids, since one track can be lost and found several times.
         tracks: dict[int, int] = {}
         seen: dict[int, int] = {}
         unused, began = count(1), moments[place].time
-        with segmenter.track((), **limit_of(plan)) as stream:
+        with segmenter.track((), max_objects=most) as stream:
             while place >= 0:
                 moment, rows = moments[place], starts.get(place, [])
                 for own in list(tracks):
                     if tracks[own] in moment.ids or seen[own] - place > _PATIENCE:
                         stream.remove(own)
                         del tracks[own]
+                if len(tracks) + len(rows) > most:
+                    rows = rows[: most - len(tracks)]
+                    moment.doubts.add(UNTRACED)
                 if not (tracks or rows):
                     break
                 new = {next(unused): moment.ids[row] for row in rows}
@@ -71,15 +77,18 @@ def before_the_hints(
     with closing(_Stack()) as answers:
         with closing(_Stack()) as frames:
             with closing(open_source(source, plan.sampling.fps)) as video:
-                for item in video.read(1, None, stop):
+                for item in video.read(1, plan.sampling.seconds, stop):
                     if isinstance(item, Frame) and plan.analyses(item):
                         picture, jpeg = Image.fromarray(item.pixels()), io.BytesIO()
                         picture.save(jpeg, "JPEG", quality=95, subsampling=0)
                         frames.push((item.index, float(item.time), jpeg.getvalue()))
                         if item.index == plan.at:
                             break
-                else:
-                    return
+                else:  # or the frames before it would be written with nothing covered
+                    if stop.is_set():
+                        return
+                    cause = "; ".join(video.faults) or f"{video.name} ends before it"
+                    raise Sam3Error(f"cannot reach frame {plan.at}: {cause}")
             began, indexes = float(item.time), count()
 
             def steps() -> Iterator[Step]:
@@ -88,13 +97,12 @@ def before_the_hints(
                     add = None if next(indexes) else plan.objects
                     yield Step(picture, add=add, time=began - time)
 
-            asked: list[int] = []
-            with segmenter.track((), **limit_of(plan)) as stream:
+            asked: deque[int] = deque()
+            limits = plan.track_limits | {"max_objects": len(plan.objects)}
+            with segmenter.track((), **limits) as stream:
                 for found in stream.steps(steps()):
-                    if (index := asked.pop(0)) < plan.at:
+                    if (index := asked.popleft()) < plan.at:
                         answers.push((index, found))
-                    if not ids_of(found.live_ids):
-                        break
         yield from answers.popped()
 
 

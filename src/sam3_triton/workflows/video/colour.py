@@ -5,7 +5,7 @@ from functools import lru_cache
 from typing import Any
 
 import av
-from av.video.reformatter import ColorPrimaries, Colorspace, ColorTrc
+from av.video.reformatter import ColorPrimaries, ColorRange, Colorspace, ColorTrc, VideoReformatter
 
 from sam3_triton.errors import InvalidInput
 from sam3_triton.images import Pixels
@@ -42,6 +42,16 @@ _GAMUTS: dict[int, str] = {
 _filtering = threading.Lock()  # runs in several threads share the filters
 
 
+class _Scalers(threading.local):
+    """A frame's own would be set up anew for each, and keep its threads while the frame waits."""
+
+    def __init__(self) -> None:
+        self.to_rgb, self.to_yuv = VideoReformatter(), VideoReformatter()
+
+
+_scalers = _Scalers()
+
+
 def check(frame: av.VideoFrame, name: str) -> None:
     if frame.colorspace in _UNREAD and len(frame.format.components) > 2 and not frame.format.is_rgb:
         raise InvalidInput(
@@ -59,8 +69,8 @@ def tags(frame: av.VideoFrame) -> tuple[int, int]:
 
 def to_rgb(frame: av.VideoFrame, size: tuple[int, int]) -> Pixels:
     matrix = Colorspace.DEFAULT if frame.colorspace == _RESERVED else None
-    rgb: Any = frame.reformat(
-        *size, "gbrap16le" if frame.color_trc in _HDR else "rgb24", src_colorspace=matrix
+    rgb: Any = _scalers.to_rgb.reformat(
+        frame, *size, "gbrap16le" if frame.color_trc in _HDR else "rgb24", src_colorspace=matrix
     )
     if frame.color_trc in _HDR:
         with _filtering:
@@ -68,6 +78,15 @@ def to_rgb(frame: av.VideoFrame, size: tuple[int, int]) -> Pixels:
             graph.vpush(rgb)
             rgb = graph.vpull()
     return rgb.to_ndarray(format="rgb24")
+
+
+def to_bt709(pixels: Pixels) -> av.VideoFrame:
+    return _scalers.to_yuv.reformat(
+        av.VideoFrame.from_ndarray(pixels, "rgb24"),
+        format="yuv420p",
+        dst_colorspace=Colorspace.ITU709,
+        dst_color_range=ColorRange.MPEG,
+    )
 
 
 @lru_cache(maxsize=4)

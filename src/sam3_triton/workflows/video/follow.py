@@ -10,7 +10,7 @@ import numpy as np
 
 from sam3_triton import Step
 from sam3_triton.detections import Detections
-from sam3_triton.images.samples import Pixels
+from sam3_triton.images import Pixels
 from sam3_triton.request import Segmenter
 from sam3_triton.workflows import tiles
 from sam3_triton.workflows.video.box_tracker import BoxTracker
@@ -44,7 +44,7 @@ def by_sam3(segmenter: Segmenter, plan: VideoPlan, frames: Iterator[Frame], live
         masks=plan.request.masks or plan.redacts,
         one_label=plan.request.one_label,
         untracked=plan.redacts,
-        **limit_of(plan),
+        **plan.track_limits,
     ) as stream:
         steps = map(step, frames)
         # A second frame in flight would only make a live source's answers later.
@@ -87,10 +87,6 @@ def by_boxes(segmenter: Segmenter, plan: VideoPlan, frames: Iterator[Frame], liv
                 yield answered()
         while asked:
             yield answered()
-
-
-def limit_of(plan: VideoPlan) -> dict[str, Any]:
-    return {} if plan.max_objects is None else {"max_objects": plan.max_objects}
 
 
 def ids_of(column: Any) -> list[int]:

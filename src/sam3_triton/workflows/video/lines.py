@@ -7,11 +7,9 @@ from sam3_triton.detections import Detections
 VERSION = 1  # of a line of JSON
 
 
-def as_json(index: int, time: float, found: Detections, ids: list[int]) -> str:
-    answer = found.to_dict()
-    pairs = zip(ids, answer["detections"], strict=True)
-    answer["detections"] = [{"id": number} | entry for number, entry in pairs]
-    return json.dumps({"version": VERSION, "frame": index, "time": round(time, 6)} | answer)
+def as_json(index: int, time: float, found: Detections) -> str:
+    head = {"version": VERSION, "frame": index, "time": round(time, 6)}
+    return json.dumps(head | found.to_dict())
 
 
 def as_mot(index: int, found: Detections, ids: list[int]) -> str:

@@ -8,7 +8,10 @@ from contextlib import closing, suppress
 from dataclasses import replace
 from fractions import Fraction
 
+import numpy as np
+
 from sam3_triton.errors import Sam3Error
+from sam3_triton.images import Pixels
 from sam3_triton.workflows.video.source import Frame, VideoSource
 from sam3_triton.workflows.video.stream import Stream, cause_of
 
@@ -30,6 +33,8 @@ class LiveSource(VideoSource):
         self._closing = threading.Event()
         self._last: Frame | None = None
         self._arrived = 0.0  # when the last frame did
+        self._opening: Pixels | None = None  # the first picture, if it may be a recording's
+        self._replays = False  # it came back with what it has sent already
 
     def close(self) -> None:
         self._closing.set()
@@ -71,6 +76,9 @@ class LiveSource(VideoSource):
             last, faults = self._last, stream.faults
             for stream in self._connections():
                 yield from self._continued(stream)
+                if self._replays:
+                    self.faults += faults
+                    return
                 if self._last is not last:
                     break
             else:
@@ -98,8 +106,13 @@ class LiveSource(VideoSource):
                     return
                 if not isinstance(frame, Frame):
                     continue
+                if self._last is None and stream.may_be_a_recording:
+                    self._opening = frame.pixels()
                 if last is not None:
                     if shift is None:
+                        self._replays = stream.has_an_end or self._opens_alike(frame)
+                        if self._replays:
+                            return
                         gap = Fraction(round((time.monotonic() - self._arrived) * 1000), 1000)
                         shift = last.time + max(gap, last.duration) - frame.time
                         self.reconnections += 1
@@ -108,3 +121,6 @@ class LiveSource(VideoSource):
                     frame = replace(frame, index=index, time=moment, layout=last.layout)
                 self._last, self._arrived = frame, time.monotonic()
                 yield frame
+
+    def _opens_alike(self, frame: Frame) -> bool:
+        return self._opening is not None and np.array_equal(self._opening, frame.pixels())

@@ -6,8 +6,14 @@ import numpy as np
 
 from sam3_triton.detections import Detections
 from sam3_triton.draw.redact import Cover
-from sam3_triton.images.samples import Pixels
+from sam3_triton.images import Pixels
 from sam3_triton.workflows.video.source import Frame
+
+# Why a moment of a redacted video is doubtful.
+LOST = "an object was lost"
+EARLY = "an object was found late"
+FAINT = "something scored just under the threshold"
+UNTRACED = "an object was not followed back any further"
 
 
 @dataclass(eq=False)

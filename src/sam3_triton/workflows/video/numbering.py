@@ -5,6 +5,8 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from itertools import count
 
+import numpy as np
+
 from sam3_triton.request import DetectRequest
 from sam3_triton.workflows.video.moment import Moment
 
@@ -22,16 +24,22 @@ def without_false(moments: Iterable[Moment]) -> Iterator[Moment]:
 
 
 def numbered(moments: Iterable[Moment], request: DetectRequest) -> Iterator[Moment]:
-    """With what `request` shows of each, and ids from 1 in order of appearance."""
+    """With what `request` shows of each, and ids from 1 in the order that they appear and began."""
     numbers: dict[int, int] = {}
     unused = count(1)
     for moment in moments:
         found, ids = moment.found[: request.max_detections], moment.ids[: request.max_detections]
-        numbers |= {id: next(unused) for id in ids if id not in numbers}
+        numbers |= {id: next(unused) for id in sorted(ids) if id not in numbers}
         moment.ids = [numbers[id] for id in ids]
         moment.false = {numbers[id] for id in moment.false & numbers.keys()}
         moment.trial = {numbers[id] for id in moment.trial & numbers.keys()}
         numbers = {id: numbers[id] for id in moment.live & numbers.keys()}
         moment.live = set(numbers.values())
-        moment.found = replace(found, rles=found.rles if request.masks else None)
+        moment.found = replace(
+            found,
+            rles=found.rles if request.masks else None,
+            ids=np.array(moment.ids, np.int32),
+            live_ids=np.array(sorted(moment.live), np.int32),
+            trial_ids=np.array(sorted(moment.trial), np.int32),
+        )
         yield moment

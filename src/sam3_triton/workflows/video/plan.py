@@ -16,6 +16,7 @@ from sam3_triton.workflows.video.opening import Location, is_file, open_source
 from sam3_triton.workflows.video.source import Frame, VideoSource
 
 TrackerChoice = Literal["auto", "sam3", "boxes"]
+_NEVER = 2**30  # frames
 
 
 @dataclass(frozen=True)
@@ -79,6 +80,10 @@ class VideoPlan:
             raise InvalidInput("at names the frame that the objects are in, but none is given")
         if max_objects is not None and not (isinstance(max_objects, Integral) and max_objects > 0):
             raise InvalidInput(f"max_objects is {max_objects!r}; it must be a whole number from 1")
+        if max_objects is not None and len(self.objects) > max_objects:
+            raise InvalidInput(
+                f"{len(self.objects)} objects are given, but max_objects is {max_objects}"
+            )
         if tracker not in (choices := get_args(TrackerChoice)):
             raise InvalidInput(f"tracker is {tracker!r}; it must be one of {', '.join(choices)}")
         self._for_sam3 = _first(
@@ -96,6 +101,14 @@ class VideoPlan:
                 f"{self._for_sam3} needs SAM 3's tracker, and {self._for_boxes} the box tracker; "
                 "leave one out"
             )
+
+    @property
+    def track_limits(self) -> dict[str, int]:
+        """A model sets memory aside for `max_objects`, so it is no more than can be used."""
+        most = self.max_objects if self.prompts else len(self.objects)
+        limits = {} if most is None else {"max_objects": most}
+        # No prompt would find a clicked object again, and so it would come back uncovered.
+        return limits | {"gone_frames": _NEVER} if self.redacts and self.objects else limits
 
     def tracker(self, segmenter: Segmenter) -> str:
         if self._for_boxes:

@@ -8,7 +8,7 @@ import numpy as np
 from sam3_triton.detections import Detections, box_iou
 from sam3_triton.errors import Sam3Error
 from sam3_triton.workflows.video.box_tracker import BoxTracker
-from sam3_triton.workflows.video.moment import Moment
+from sam3_triton.workflows.video.moment import EARLY, FAINT, LOST, UNTRACED, Moment
 from sam3_triton.workflows.video.plan import VideoPlan
 from sam3_triton.workflows.video.trails import Corners, Guess, Trails
 
@@ -20,11 +20,6 @@ _LOOK_BACK = 2.0  # seconds that a file's frames wait for objects that are found
 _FEWEST_AHEAD, _MOST_AHEAD = 3, 60  # analysed frames, for the same
 _SAME = 0.7  # IoU of two boxes on one object
 _NEAR_MISS = 0.5  # of the threshold
-
-LOST = "an object was lost"
-EARLY = "an object was found late"
-FAINT = "something scored just under the threshold"
-UNTRACED = "an object could not be followed back to its start"
 
 
 @dataclass(eq=False)

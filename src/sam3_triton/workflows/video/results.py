@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import TextIO
 
 import av
-from PIL import Image
 
 from sam3_triton import outputs
 from sam3_triton.errors import Sam3Error
@@ -47,14 +46,12 @@ class Results:
     def warnings(self) -> list[str]:
         return self._writer.warnings if self._writer else []
 
-    def add_frame(self, frame: Frame, picture: Image.Image | None, moment: Moment | None) -> None:
+    def add_frame(self, frame: Frame, picture: av.VideoFrame | None, moment: Moment | None) -> None:
         if self._writer is not None and picture is not None:
             with self._writing(self._output):
                 self._writer.write(frame, picture)
         if moment is not None and self._lines is not None:
-            self._put(
-                self._lines, as_json(frame.index, moment.time, moment.found, moment.ids) + "\n"
-            )
+            self._put(self._lines, as_json(frame.index, moment.time, moment.found) + "\n")
         if moment is not None and self._mot is not None:
             self._put(self._mot, as_mot(frame.index, moment.found, moment.ids))
         self._frames += 1

@@ -2,7 +2,7 @@
 
 import os
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import closing
 from dataclasses import dataclass, field
 from itertools import combinations
@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from sam3_triton import draw, outputs
+from sam3_triton import outputs
 from sam3_triton.detections import Detections
 from sam3_triton.errors import InvalidInput
 from sam3_triton.hints import Objects
@@ -21,8 +21,8 @@ from sam3_triton.prompts import Prompts
 from sam3_triton.request import Segmenter
 from sam3_triton.workflows.video.analysis import Analysis
 from sam3_triton.workflows.video.lines import as_json
-from sam3_triton.workflows.video.moment import Moment
 from sam3_triton.workflows.video.opening import Location, input_files
+from sam3_triton.workflows.video.painting import Painted, painted
 from sam3_triton.workflows.video.plan import Sampling, TrackerChoice, VideoPlan
 from sam3_triton.workflows.video.results import Results
 from sam3_triton.workflows.video.source import Frame
@@ -43,7 +43,7 @@ class TrackedFrame:
     missing: NDArray[np.float64] = field(repr=False)  # boxes where objects just lost may be
 
     def to_json(self) -> str:
-        return as_json(self.index, self.time, self.found, self.ids)
+        return as_json(self.index, self.time, self.found)
 
 
 def track(
@@ -74,6 +74,7 @@ def track(
             yield TrackedFrame(
                 index, moment.time, picture, found, ids, np.reshape(missing, (-1, 4))
             )
+        analysis.check()
 
 
 def annotate(
@@ -109,22 +110,29 @@ def annotate(
     check_outputs(source, output, text if isinstance(text, Path) else None, mot)
     redacts = bool(output and (blur or fill))
     plan = VideoPlan(prompts, sampling, objects, at, tracker, redacts, **options)
-    paint, marks = _Painter(redacts, fill), output is not None and not redacts
+    marks = output is not None and not redacts
     with closing(Analysis(segmenter, source, plan, stop or threading.Event(), marks)) as analysis:
         video = analysis.video
         summary = VideoSummary(video.live, video.seconds, tracker=analysis.tracker)
         results, tally, whole = Results(video, output, text, mot, audio), Tallying(summary), False
+        items: Generator[Painted, None, None] = (
+            painted(analysis, redacts, fill, video.live)
+            if output
+            else ((item, moment, None) for item, moment in analysis)
+        )
         try:
-            for item, moment in analysis:
+            for item, moment, picture in items:
                 if not isinstance(item, Frame):
                     results.add_sound(item)
                     continue
-                results.add_frame(item, paint(item, moment) if output else None, moment)
+                results.add_frame(item, picture, moment)
                 tally.add(item, moment)
                 summary.dropped, summary.reconnections = video.dropped, video.reconnections
                 progress(summary)
+            analysis.check()
             whole = video.finished
         finally:
+            items.close()
             try:
                 results.close(whole)
                 summary.whole = whole
@@ -145,23 +153,3 @@ def check_outputs(
     for one, other in combinations(paths, 2):
         if paths[one].resolve() == paths[other].resolve():
             raise InvalidInput(f"cannot write both {one} and {other} to {paths[one]}")
-
-
-class _Painter:
-    """A frame that the model did not see takes the marks of the last one that it did."""
-
-    def __init__(self, redacts: bool, fill: bool) -> None:
-        self._redacts, self._fill = redacts, fill
-        self._last: Moment
-        self._hidden: Image.Image
-
-    def __call__(self, frame: Frame, moment: Moment | None) -> Image.Image:
-        if not self._redacts:
-            self._last = last = moment or self._last
-            picture = Image.fromarray(moment.pixels() if moment else frame.pixels())
-            return draw.draw(picture, last.found, semantic=True, ids=last.ids, in_place=True)
-        # Old masks would let a moving object slip out, so an unseen frame is not shown at all.
-        if moment is not None:
-            self._hidden = Image.fromarray(moment.pixels())
-            moment.cover.hide(self._hidden, self._fill)
-        return self._hidden

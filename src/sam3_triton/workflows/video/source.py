@@ -11,7 +11,7 @@ import av
 import numpy as np
 from PIL import Image
 
-from sam3_triton.images.samples import Pixels
+from sam3_triton.images import Pixels
 from sam3_triton.limits import Limits
 from sam3_triton.workflows.video import colour
 

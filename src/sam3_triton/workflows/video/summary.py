@@ -76,7 +76,7 @@ class Tallying:
 
     def _count(self, moment: Moment) -> None:
         counts = self._summary.objects
-        for id, label in zip(moment.ids, moment.found.labels, strict=True):
+        for id, label in sorted(zip(moment.ids, moment.found.labels, strict=True)):
             if id > self._newest:
                 self._newest, self._on_trial[id] = id, label
                 counts[label] = counts.get(label, 0) + 1

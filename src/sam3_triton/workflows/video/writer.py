@@ -20,12 +20,22 @@ from sam3_triton.workflows.video.source import Frame, VideoSource
 SUFFIXES = (".mp4", ".m4v", ".mov")
 # A recording in fragments of a second still plays if the process is killed.
 _LIVE_MUXING = {"movflags": "empty_moov", "frag_duration": "1000000", "flush_packets": "1"}
+_ENCODER_THREADS = 6
 _STEADY = ("aac", "alac")  # a track's header fixes their format
 _CHANGEABLE = ("mp3", "ac3", "eac3")  # each packet states its own, and MP4 allows only one
 _LEAST_MP3_RATE = 16_000  # that MP4 allows
 _BROADCAST = ("aac", "aac_latm", "mp3", "eac3")  # the last two also decode MP2 and AC-3
 _RATE = 48_000
 _IN_STEP = _RATE // 25  # samples by which sound may be early or late
+
+
+def as_coded(frame: Frame, picture: Image.Image) -> av.VideoFrame:
+    """`picture` is upright. It is stored as its frame was, for players to turn."""
+    pixels = np.asarray(frame.layout.stored(picture))
+    height, width = pixels.shape[:2]
+    if height % 2 or width % 2:  # the only H.264 that plays everywhere has even sides
+        pixels = np.pad(pixels, ((0, height % 2), (0, width % 2), (0, 0)), "edge")
+    return colour.to_bt709(pixels)
 
 
 class VideoWriter:
@@ -49,15 +59,7 @@ class VideoWriter:
             return [f"{count} damaged pieces of the sound of {self._source.name} are left out"]
         return []
 
-    def write(self, frame: Frame, picture: Image.Image) -> None:
-        """`picture` is upright. It is stored as its frame was, for players to turn."""
-        pixels = np.asarray(frame.layout.stored(picture))
-        height, width = pixels.shape[:2]
-        if height % 2 or width % 2:  # the only H.264 that plays everywhere has even sides
-            pixels = np.pad(pixels, ((0, height % 2), (0, width % 2), (0, 0)), "edge")
-        coded = av.VideoFrame.from_ndarray(pixels, "rgb24").reformat(
-            format="yuv420p", dst_colorspace=Colorspace.ITU709, dst_color_range=ColorRange.MPEG
-        )
+    def write(self, frame: Frame, coded: av.VideoFrame) -> None:
         coded.pts = self._last_pts = max(round(frame.time * self._ticks), self._last_pts + 1)
         coded.time_base = Fraction(1, self._ticks)
         self._durations[coded.pts] = max(round(frame.duration * self._ticks), 1)
@@ -86,6 +88,8 @@ class VideoWriter:
         if self._source.live:
             options["tune"] = "zerolatency"
         video: Any = self._container.add_stream("libx264", self._source.rate, options)
+        if not self._source.live:  # it then works while the next frames are being tracked
+            video.thread_type, video.thread_count = "FRAME", _ENCODER_THREADS
         video.width, video.height, video.pix_fmt = width, height, "yuv420p"
         video.time_base = video.codec_context.time_base = Fraction(1, self._ticks)
         video.colorspace, video.color_range = Colorspace.ITU709, ColorRange.MPEG
