@@ -109,6 +109,20 @@ class Meddling:
         self.calls += 1
         return self.change(self.calls, self.model.segment(*arguments, **options))
 
+    def info(self):
+        return self.model.info()
+
+    def track(self, *arguments, **options):
+        stream = self.model.track(*arguments, **options)
+        take = stream.take
+
+        def changed():
+            self.calls += 1
+            return self.change(self.calls, take())
+
+        stream.take = changed
+        return stream
+
 
 def read_clip(path):
     """Its frames, as they are stored, and its picture's duration in seconds."""
