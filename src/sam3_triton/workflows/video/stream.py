@@ -39,7 +39,7 @@ class Stream(VideoSource):
             raise InvalidInput(f"cannot open {name}: it has no video that can be decoded")
         self.live = not self._container.duration if live is None else live
         self.may_be_a_recording = live is None
-        sized = self._container.size > 0  # which a pipe and a camera are not
+        sized = (self._container.size or 0) > 0  # which a pipe and a camera are not
         self.repeatable = not self.live and sized
         self.has_an_end = sized or bool(self._container.duration)
         seconds = None if self.live else (self._container.duration or 0) / av.time_base or None
