@@ -133,18 +133,28 @@ def read_clip(path):
 
 
 @contextmanager
-def rtsp_camera(frames, rate=50):
-    """Yields the HOST:PORT of a camera that sends so many frames, in real time, to one client."""
+def rtsp_camera(frames, rate=50, connections=1):
+    """Yields the HOST:PORT of a camera that sends each connection so many frames, in real time."""
     with socket.create_server(("127.0.0.1", 0)) as listener:
         listener.settimeout(60)
         stop = threading.Event()
-        thread = threading.Thread(target=_serve, args=(listener, frames, rate, stop))
+
+        def serve():
+            for _ in range(connections):
+                _serve(listener, frames, rate, stop)
+            hang_up()
+
+        def hang_up():
+            with suppress(OSError):
+                listener.shutdown(socket.SHUT_RDWR)
+
+        thread = threading.Thread(target=serve)
         thread.start()
         try:
             yield f"127.0.0.1:{listener.getsockname()[1]}"
         finally:
             stop.set()
-            listener.shutdown(socket.SHUT_RDWR)
+            hang_up()
             thread.join()
 
 
