@@ -97,10 +97,11 @@ def test_a_stopped_run_takes_its_names_only_if_all_are_free(pipeline, clip, old,
     if not taken:
         old["lines"].unlink()
     stop = threading.Event()
-    summary = annotate(at_call(2, pipeline, stop.set), clip, "square", IN_TURN, **old, stop=stop)
+    summary = annotate(at_call(2, pipeline, stop.set), clip, "square", **old, stop=stop)
     stem = tmp_path / ("out.partial" if taken else "out")
     assert not summary.whole and [path.with_suffix("") for path in summary.files] == [stem] * 2
-    assert frames_in(stem) == 2 and len(names(tmp_path)) == 2 + taken
+    assert frames_in(stem) == 3  # one more was in flight
+    assert len(names(tmp_path)) == 2 + taken
 
 
 def test_a_truncated_source_replaces_nothing(server, old, tmp_path):
@@ -160,7 +161,8 @@ def test_a_signal_leaves_the_old_video(server, old, tmp_path, sent, code):
 @pytest.mark.parametrize(("seconds", "stem"), [(None, "out.partial"), (0.2, "out")])
 def test_a_recording_is_whole_only_at_its_stated_length(pipeline, old, tmp_path, seconds, stem):
     with rtsp_camera(frames=30) as address:
-        annotate(pipeline, f"rtsp://{address}/camera", "square", Sampling(seconds=seconds), **old)
+        sampling = Sampling(seconds=seconds, reconnect=0)
+        annotate(pipeline, f"rtsp://{address}/camera", "square", sampling, **old)
     assert frames_in(tmp_path / stem) > 0 and untouched(old) == (seconds is None)
 
 

@@ -47,6 +47,7 @@ def test_a_clip_keeps_its_frame_count_duration_and_ids(server, tmp_path):
     result = sam3("video", clip, "--prompt", PROMPT, *flags)
     assert (result.code, result.out) == (0, ""), result.err
     assert "24 frames (0.96 s)" in result.err
+    assert "followed by SAM 3's tracker" in result.err
     assert "circle 2" in result.err and "square 1" in result.err
 
     (before, length), (after, new_length) = read_clip(clip), read_clip(output)
@@ -153,16 +154,18 @@ def sharpest_edge(frame, box):
     return max(np.abs(np.diff(green, axis=axis)).max() for axis in (0, 1))
 
 
-@pytest.mark.parametrize("stride", [1, 3])
-def test_blur_leaks_neither_on_a_missed_frame_nor_between_strides(pipeline, tmp_path, stride):
+@pytest.mark.parametrize(("stride", "tracker"), [(1, "boxes"), (3, "boxes"), (3, "sam3")])
+def test_blur_leaks_neither_on_a_missed_frame_nor_between_strides(
+    pipeline, tmp_path, stride, tracker
+):
     pictures = moving(7)
     for step, picture in enumerate(pictures):  # a detail to hide, on the square
         left, top, *_ = shapes_at(step)[2][2]
         picture.paste((40, 230, 220), (left + 22, top + 22, left + 26, top + 26))
     clip = write_clip(tmp_path / "in.mp4", pictures)
     blinking = Meddling(pipeline, lambda call, found: found[:0] if call == 3 else found)
-    sampling = Sampling(stride, concurrency=1)
-    annotate(blinking, clip, "square", sampling, output=tmp_path / "out.mp4", blur=True)
+    sampling, how = Sampling(stride, concurrency=1), {"blur": True, "tracker": tracker}
+    annotate(blinking, clip, "square", sampling, output=tmp_path / "out.mp4", **how)
     pairs = zip(read_clip(clip)[0], read_clip(tmp_path / "out.mp4")[0], strict=True)
     for step, (before, after) in enumerate(pairs):
         box = shapes_at(step // stride * stride)[2][2]
@@ -171,7 +174,8 @@ def test_blur_leaks_neither_on_a_missed_frame_nor_between_strides(pipeline, tmp_
             assert sharpest_edge(after, shapes_at(step)[0][2]) > 80
 
 
-def test_a_failure_half_way_leaves_a_playable_video(pipeline, short, tmp_path):
+@pytest.mark.parametrize("how", [{}, {"tracker": "boxes"}, {"blur": True}])
+def test_a_failure_half_way_leaves_a_playable_video(pipeline, short, tmp_path, how):
     def fail(call, found):
         if call == 4:
             raise ServerUnavailable("gone")
@@ -179,7 +183,8 @@ def test_a_failure_half_way_leaves_a_playable_video(pipeline, short, tmp_path):
 
     with pytest.raises(ServerUnavailable):
         sampling = Sampling(concurrency=1)
-        annotate(Meddling(pipeline, fail), short, "square", sampling, output=tmp_path / "out.mp4")
+        failing = Meddling(pipeline, fail)
+        annotate(failing, short, "square", sampling, output=tmp_path / "out.mp4", **how)
     assert len(read_clip(tmp_path / "out.mp4")[0]) == 3
 
 
@@ -223,6 +228,19 @@ def test_a_truncated_file_is_an_error_and_its_frames_are_kept(pipeline, tmp_path
         ([".", "--json", "--fps", "0"], "fps is 0"),
         ([".", "--json"], "it has no pictures"),
         (["in.mp4", "--json", "--conf", "50"], "between 0 and 1"),
+        (["in.mp4", "--json", "--fill"], "--fill needs --output"),
+        (["in.mp4", "--mot", "in.mp4"], "it is the input in.mp4"),
+        (["in.mp4", "--mot", "a.txt", "--jsonl", "a.txt"], "cannot write both"),
+        (["in.mp4", "--json", "--object", "5"], "object 1"),
+        (["in.mp4", "--json", "--object", "5,999"], "320 x 240"),
+        (["in.mp4", "--json", "--object", "5,5", "--at", "7"], "last frame of in.mp4 is 6"),
+        (["in.mp4", "--json", "--object", "5,5", "--at", "-1"], "at is -1"),
+        (["in.mp4", "--json", "--at", "2"], "none is given"),
+        (["in.mp4", "--json", "--object", "5,5", "--tracker", "boxes"], "leave one out"),
+        (["in.mp4", "--json", "--tracker", "sam3", "--tile", "256"], "leave one out"),
+        (["in.mp4", "--json", "--max-objects", "0"], "max_objects is 0"),
+        (["in.mp4", "--json", "--max-objects=1", *["--object=5,5"] * 2], "2 objects are given"),
+        (["in.mp4", "--json", "--reconnect", "-1"], "reconnect is -1"),
     ],
 )
 def test_bad_input_is_refused_before_a_model_loads(
@@ -256,17 +274,20 @@ def test_what_was_blurred_is_counted(short, tmp_path, phrase, count):
     assert ("Warning: nothing was found" in result.err) == (phrase == "person")
 
 
-def test_released_json_lines_are_read_and_still_written(pipeline, tmp_path):
+@pytest.mark.parametrize("tracker", ["sam3", "boxes"])
+def test_released_json_lines_are_read_and_still_written(pipeline, tmp_path, tracker):
     """The file is from the first release: `sam3 video` on this clip, with these phrases."""
     clip = write_clip(tmp_path / "in.mp4", moving(2))
-    annotate(pipeline, clip, PHRASES, lines=tmp_path / "out.jsonl")
+    annotate(pipeline, clip, PHRASES, lines=tmp_path / "out.jsonl", tracker=tracker)
     files = (Path(__file__).with_name("released.jsonl"), tmp_path / "out.jsonl")
     old, new = ([json.loads(line) for line in file.read_text().splitlines()] for file in files)
     assert len(old) == 2
     for step, (before, after) in enumerate(zip(old, new, strict=True)):
         assert before | {"detections": []} == after | {"detections": []}
         assert list(before["detections"][0]) == list(after["detections"][0])
-        assert len(set(ids_of_shapes(before, step))) == 3
+        assert set(ids_of_shapes(before, step)) == set(ids_of_shapes(after, step)) == {1, 2, 3}
+        if tracker == "sam3" and step:  # from here on its masks are its own, not the detector's
+            continue
         masks = [
             sum(rle.decode(d["mask"]["counts"], *d["mask"]["size"]) for d in line["detections"]) > 0
             for line in (before, after)
