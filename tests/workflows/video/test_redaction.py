@@ -11,7 +11,7 @@ from support.tracks import CLIPS, REFERENCE, SIZE, TRUTH, frames_of
 
 from sam3_triton import Overloaded, Point, Sam3Error
 from sam3_triton.masks import rle
-from sam3_triton.workflows.video import Sampling, annotate
+from sam3_triton.workflows.video import Sampling, annotate, redaction
 
 
 @pytest.fixture(scope="module")
@@ -110,6 +110,15 @@ def test_an_object_is_followed_back_from_its_first_sighting(pipeline, short, tmp
     output = tmp_path / "out.mp4"
     summary = annotate(late(pipeline, 4), short, "square", output=output, fill=True)
     assert summary.with_objects == 1 and all(filled(output, 2)) and not any(filled(output, 0))
+
+
+def test_an_object_that_goes_back_past_the_held_frames_is_a_doubt(
+    pipeline, short, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(redaction, "_LOOK_BACK", 0)
+    monkeypatch.setattr(redaction, "_FEWEST_AHEAD", 1)
+    summary = annotate(late(pipeline, 4), short, "square", output=tmp_path / "out.mp4", fill=True)
+    assert "not followed back any further" in str(summary.doubts[0])
 
 
 def test_a_model_with_no_room_to_follow_back_leaves_a_doubt(pipeline, short, tmp_path):

@@ -14,10 +14,10 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from sam3_triton import Step
 from sam3_triton.detections import Detections
 from sam3_triton.errors import Sam3Error
 from sam3_triton.request import Segmenter, TrackRequest
+from sam3_triton.streams import Step
 from sam3_triton.workflows.video.follow import ids_of
 from sam3_triton.workflows.video.moment import UNTRACED, Moment
 from sam3_triton.workflows.video.opening import Location, open_source

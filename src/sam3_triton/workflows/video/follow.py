@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from sam3_triton import Step
 from sam3_triton.detections import Detections
 from sam3_triton.images import Pixels
 from sam3_triton.request import Segmenter
+from sam3_triton.streams import Step
 from sam3_triton.workflows import tiles
 from sam3_triton.workflows.video.box_tracker import BoxTracker
 from sam3_triton.workflows.video.moment import Moment

@@ -30,7 +30,7 @@ def painted(
             waiting[0][2] is None or sum(entry[2] is not None for entry in waiting) > most
         ):
             item, moment, picture = waiting.popleft()
-            yield item, moment, picture and picture.result()
+            yield item, moment, None if picture is None else picture.result()
 
     with ThreadPoolExecutor(_THREADS, "paint") as pool:
         for item, moment in items:

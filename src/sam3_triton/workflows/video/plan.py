@@ -86,12 +86,12 @@ class VideoPlan:
             )
         if tracker not in (choices := get_args(TrackerChoice)):
             raise InvalidInput(f"tracker is {tracker!r}; it must be one of {', '.join(choices)}")
-        self._for_sam3 = _first(
+        self._for_sam3: str = _first(
             (self.objects, "following an object by clicks or a box"),
             (max_objects, "max_objects"),
             (tracker == "sam3", "the tracker 'sam3'"),
         )
-        self._for_boxes = _first(
+        self._for_boxes: str = _first(
             (sampling.tile, "tiling"),
             (self.request.semantic, "semantic"),
             (tracker == "boxes", "the tracker 'boxes'"),

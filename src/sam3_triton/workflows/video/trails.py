@@ -5,7 +5,7 @@ Times may run either way, so the same guess serves before an object is first see
 
 from collections import deque
 from collections.abc import Hashable, Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,7 +14,7 @@ from sam3_triton.detections import box_iou
 
 Corners = NDArray[np.float64]  # xyxy
 Past = deque[tuple[float, Corners]]  # times and boxes
-Sightings = Mapping[Hashable, Corners]
+Sightings = Mapping[Any, Corners]
 
 _REACH = 1.0  # seconds for which a guess is made
 _WHOLE = 0.75  # of its largest recent box: less is taken for a part of the object
