@@ -29,43 +29,51 @@ def steps_across(mask, pixels):
     return np.concatenate([abs(p[3:] - p[:-3])[m[2:-1] != m[1:-2]].max(1) for m, p in views])
 
 
-def sharp_shares(name, pictures):
-    """For each sighting of a quarter of an object or more, how much of its outline still shows."""
+def quarter_visible(name):
+    """The frame and the mask of each sighting of a quarter of an object or more."""
     sightings = [(n, entry) for n, entries in enumerate(TRUTH[name]) for entry in entries]
     whole = {x["id"]: rle.area(x["mask"]) for _, x in sorted(sightings, key=_area)}
     for index, entry in sightings:
-        if (
-            entry["label"] in REFERENCE[name]["phrases"]
-            and _area((0, entry)) * 4 >= whole[entry["id"]]
-        ):
-            mask = rle.decode(entry["mask"], *SIZE)
-            before, after = (steps_across(mask, x[index]) for x in (frames_of(name), pictures))
-            yield (after > before / 2)[before > 60].mean()
+        asked = entry["label"] in REFERENCE[name]["phrases"]
+        if asked and rle.area(entry["mask"]) * 4 >= whole[entry["id"]]:
+            yield index, rle.decode(entry["mask"], *SIZE)
+
+
+def sharp_shares(name, pictures):
+    """How much of each one's outline still shows."""
+    for index, mask in quarter_visible(name):
+        before, after = (steps_across(mask, x[index]) for x in (frames_of(name), pictures))
+        yield (after > before / 2)[before > 60].mean()
 
 
 def _area(sighting):
     return rle.area(sighting[1]["mask"])
 
 
-@pytest.mark.parametrize(
-    ("name", "tracker"),
-    [
-        pytest.param(
-            name, tracker, marks=[pytest.mark.slow] * ((name, tracker) != ("wall", "sam3"))
-        )
-        for name in TRUTH
-        for tracker in ("sam3", "boxes")
-    ],
-)
-def test_no_object_that_is_a_quarter_visible_is_left_sharp(server, tmp_path, name, tracker):
-    output, phrases = tmp_path / "out.mp4", ",".join(REFERENCE[name]["phrases"])
-    flags = ("--blur", "--tracker", tracker, "--output", output, "--url", server.grpc)
+def redacted(server, folder, name, *flags):
+    output, phrases = folder / "out.mp4", ",".join(REFERENCE[name]["phrases"])
+    flags = (*flags, "--output", output, "--url", server.grpc)
     result = sam3("video", CLIPS / f"{name}.mp4", "--prompt", phrases, *flags)
     assert result.code == 0, result.err
-    shares = list(sharp_shares(name, pixels_in(output)))
-    print(f"{name}, {tracker}: {len(shares)} sightings, at most {max(shares):.1%} of an outline")
-    assert len(shares) > 100 and max(shares) < 0.05  # a blurred area's own edge may touch it
-    assert name != "wall" or "an object was found late" in result.err.partition("Review these")[2]
+    return pixels_in(output), result.err
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.slow] * (name != "wall")) for name in TRUTH]
+)
+def test_no_object_that_is_a_quarter_visible_is_left_sharp(server, tmp_path, name):
+    pictures, said = redacted(server, tmp_path, name, "--blur")
+    shares = list(sharp_shares(name, pictures))
+    print(f"{name}: {len(shares)} sightings, at most {max(shares):.1%} of an outline")
+    assert len(shares) > 100 and max(shares) < 0.01
+    assert name != "wall" or "an object was found late" in said.partition("Review these")[2]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", TRUTH)
+def test_the_box_tracker_covers_every_pixel_of_those(server, tmp_path, name):
+    pictures, _ = redacted(server, tmp_path, name, "--fill", "--tracker", "boxes")
+    assert max(pictures[index][mask].max() for index, mask in quarter_visible(name)) < 64
 
 
 def test_objects_that_are_not_blurred_measure_as_sharp(pipeline, tmp_path):

@@ -13,7 +13,7 @@ import numpy as np
 from sam3_triton.errors import Sam3Error
 from sam3_triton.images import Pixels
 from sam3_triton.workflows.video.source import Frame, VideoSource
-from sam3_triton.workflows.video.stream import Stream, cause_of
+from sam3_triton.workflows.video.stream import FfmpegSource, cause_of
 
 log = logging.getLogger(__name__)
 
@@ -24,7 +24,9 @@ class LiveSource(VideoSource):
     live = True
     repeatable = False
 
-    def __init__(self, first: Stream, connect: Callable[[], Stream], patience: float) -> None:
+    def __init__(
+        self, first: FfmpegSource, connect: Callable[[], FfmpegSource], patience: float
+    ) -> None:
         """`patience` is the seconds without a frame after which it is not tried again."""
         super().__init__(first.name, first.rate, None)
         self.aspect, self.tick = first.aspect, first.tick
@@ -88,7 +90,7 @@ class LiveSource(VideoSource):
                 return
         self.faults += stream.faults
 
-    def _connections(self) -> Iterator[Stream]:
+    def _connections(self) -> Iterator[FfmpegSource]:
         pause, deadline = _FIRST_PAUSE, time.monotonic() + self._patience
         while (left := deadline - time.monotonic()) > 0:
             if self._closing.wait(min(pause, left)):
@@ -97,7 +99,7 @@ class LiveSource(VideoSource):
             with suppress(Sam3Error):
                 yield self._connect()
 
-    def _continued(self, stream: Stream) -> Iterator[Frame]:
+    def _continued(self, stream: FfmpegSource) -> Iterator[Frame]:
         """One connection's frames, which go on from the last one's numbers, clock and size."""
         last, shift = self._last, None
         with closing(stream):

@@ -10,7 +10,7 @@ from sam3_triton.errors import InvalidInput
 from sam3_triton.workflows.video import stills
 from sam3_triton.workflows.video.live import LiveSource
 from sam3_triton.workflows.video.source import VideoSource
-from sam3_triton.workflows.video.stream import Stream
+from sam3_triton.workflows.video.stream import FfmpegSource
 
 Location = str | os.PathLike[str]
 
@@ -33,19 +33,19 @@ def open_source(location: Location, fps: float | None, reconnect: float = 0) -> 
     return LiveSource(stream, partial(_connect, location), reconnect) if stream.live else stream
 
 
-def _connect(location: str) -> Stream:
+def _connect(location: str) -> FfmpegSource:
     if scheme := _scheme(location):
         # Over UDP, lost packets smear the picture.
         options = {"rtsp_transport": "tcp"} if scheme.startswith("rtsp") else {}
         live = scheme in _LIVE_SCHEMES or None
-        return Stream(_public_name(location), location, live, options=options)
+        return FfmpegSource(_public_name(location), location, live, options=options)
     if camera := _camera(location):
         if sys.platform == "darwin":
             options = {"framerate": "30"}
-            return Stream(location, camera, True, format="avfoundation", options=options)
-        return Stream(location, camera, True, format="v4l2")
+            return FfmpegSource(location, camera, True, format="avfoundation", options=options)
+        return FfmpegSource(location, camera, True, format="v4l2")
     # Without the prefix, FFmpeg would read `10:30.mp4` as a protocol.
-    return Stream(location, f"file:{location}", False)
+    return FfmpegSource(location, f"file:{location}", False)
 
 
 def is_file(location: str, fps: float | None) -> bool:

@@ -17,7 +17,7 @@ TIMEOUT = 10.0  # seconds that a stream may stay silent
 _EXACT_LENGTH = {"mp4", "matroska"}  # containers whose stated duration is no estimate
 
 
-class Stream(VideoSource):
+class FfmpegSource(VideoSource):
     def __init__(self, name: str, target: str, live: bool | None, **how: Any) -> None:
         """`live` is None where only the source can tell."""
         # Or, in joined MPEG-TS recordings, tracks that are numbered anew would be passed over.
