@@ -55,6 +55,7 @@ class ModelSpec:
     fingerprint: str = ""  # equal for equal weights
     backbone_width: int = 0  # 0 where the vision stage's file has no `backbone_features`
     tracker: TrackerRules = field(default_factory=TrackerRules)
+    masks: bool = True  # False for a fine-tune that has no mask head
 
     @classmethod
     def from_dict(cls, raw: dict[str, Any]) -> "ModelSpec":

@@ -15,7 +15,7 @@ _BUILDS = {
     "plans": r"[0-9a-f]{16}-\d+-[a-z]+\d+-[0-9a-f]{8}",
     "answers": r"[0-9a-f]{16}",
     "repositories": r".*-(torch|onnx|tensorrt)-[0-9a-f]{16}",
-    "checkpoints": r"random-\d+",
+    "checkpoints": r"random-\d+|[0-9a-f]{16}",
 }
 _held: set[Path] = set()
 
