@@ -5,18 +5,19 @@ import logging
 import shutil
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 from pkgutil import resolve_name
-from typing import Any
 
 from sam3_triton import demo
-from sam3_triton.contract import DETECTOR, STAGES, TASKS, ModelSpec, stages_of
+from sam3_triton.contract import DETECTOR, STAGES, TASKS, TRACK, ModelSpec, stages_of, tasks_of
 from sam3_triton.deployment import DEFAULT_CHECKPOINT
 from sam3_triton.errors import CheckpointError, InvalidInput
 from sam3_triton.host.cache import build_once, cache_dir
 from sam3_triton.host.files import digest
+from sam3_triton.network import conversion, hub
 from sam3_triton.network.config import Config, tensor_name
+from sam3_triton.network.sources import USUAL, Source, read_json, stacked_names
 
 log = logging.getLogger(__name__)
 
@@ -33,22 +34,25 @@ class Checkpoint:
 
     @classmethod
     def open(cls, name: str | Path = DEFAULT_CHECKPOINT, size: int | None = None) -> "Checkpoint":
-        """`name` is `demo`, `random`, a folder or a Hub repository.
+        """`name` is `demo`, `random`, a file, a folder, a Hub repository, or `BASE+FINE_TUNE`.
 
         >>> Checkpoint.open("demo").spec.image_size
         252
         """
-        folder = _locate(str(name))
-        config = Config.parse(_read_json(folder / "config.json"))
+        called, folder = _find(str(name))
+        config = Config.parse(read_json(folder / "config.json"))
         if size is not None:
             backbone = replace(config.backbone, image_size=_snap(size, config))
             config = replace(config, backbone=backbone)
-        return cls(folder.name if Path(name).absolute() == folder else str(name), folder, config)
+        checkpoint = cls(called, folder, config)
+        if conversion.is_converted(folder):
+            _tell_limits(checkpoint)
+        return checkpoint
 
     @classmethod
     def at(cls, folder: Path, size: int) -> "Checkpoint":
         """A folder and a size that `open` has already settled and spoken of."""
-        config = Config.parse(_read_json(folder / "config.json"))
+        config = Config.parse(read_json(folder / "config.json"))
         backbone = replace(config.backbone, image_size=size)
         return cls(folder.name, folder, replace(config, backbone=backbone))
 
@@ -58,16 +62,8 @@ class Checkpoint:
 
     @property
     def weight_files(self) -> list[Path]:
-        single, index = (self.folder / f"model.safetensors{end}" for end in ("", ".index.json"))
-        if single.exists() or not index.exists():
-            files = [single]
-        else:
-            shards = set(_read_json(index).get("weight_map", {}).values())
-            files = [self.folder / shard for shard in sorted(shards)]
-        for file in files:
-            if not file.is_file():
-                raise CheckpointError(f"the checkpoint lacks {file}")
-        return files
+        single, index = (self.folder / name for name in USUAL)
+        return list(Source.at(single if single.exists() else index).files)
 
     @cached_property
     def stages(self) -> tuple[str, ...]:
@@ -96,23 +92,17 @@ class Checkpoint:
             fingerprint=self._fingerprint(),
             backbone_width=self.config.backbone.hidden_size,
             tracker=self.config.tracker,
+            masks=self.config.has_masks,
         )
 
     def _fingerprint(self) -> str:
         own, lineage = self._digest(), self.folder / LINEAGE
-        return str(_read_json(lineage).get(own, own)) if lineage.exists() else own
+        return str(read_json(lineage).get(own, own)) if lineage.exists() else own
 
     def _digest(self) -> str:
         files = [self.folder / "config.json", *self.weight_files]
         # Every byte counts, since fine-tuning may change one small layer.
         return digest(*files, *[self.tokenizer_file] * self.tokenizer_file.exists())
-
-
-def _read_json(path: Path) -> dict[str, Any]:
-    try:
-        return dict(json.loads(path.read_bytes()))
-    except (OSError, ValueError, TypeError) as error:
-        raise CheckpointError(f"cannot read {path}: {error}") from None
 
 
 def _snap(size: int, config: Config) -> int:
@@ -127,48 +117,67 @@ def _snap(size: int, config: Config) -> int:
     return snapped
 
 
-def _locate(name: str) -> Path:
+def _find(name: str) -> tuple[str, Path]:
+    """What to call the checkpoint, and its folder in transformers' layout."""
+    names = stacked_names(name)
+    # What is here comes first, so that its faults are told before anything is downloaded.
+    here = {x: _source(x) for x in names if not hub.is_repository(x)}
+    if names[0] in here and here[names[0]].adapter is not None:
+        names.insert(0, _base(here[names[0]]))
+    if here and names[0] in hub.METAS and not hub.is_cached(names[0]):
+        conversion.check_alone(list(here.values()))
+    sources = [here.get(x) or _source(x) for x in names]
+    if sources[0].adapter is not None:  # one from the Hub
+        sources.insert(0, _source(_base(sources[0])))
+    if sources[0].adapter is not None:
+        raise CheckpointError(f"{name} is an adapter for an adapter: name the model first")
+    called = "+".join(x if hub.is_repository(x) else _last_part(x) for x in stacked_names(name))
+    if len(sources) == 1 and conversion.is_ready(sources[0]):
+        return called, sources[0].path.parent
+    return called, conversion.converted(sources)
+
+
+def _last_part(name: str) -> str:
+    return Path(name).expanduser().absolute().name or name
+
+
+def _source(name: str) -> Source:
     if name == "demo":
         log.info(demo.NOTICE)
-        return demo.CHECKPOINT
+        return Source.at(demo.CHECKPOINT)
     if name == "random":
         log.info("These weights are random: good for timing, useless for answers.")
-        return build_once(cache_dir("checkpoints", "random-3"), _write_random)
-    path = Path(name).expanduser()
-    if path.is_dir() and not (path / "config.json").exists():
-        raise CheckpointError(
-            f"{name} has no config.json. A checkpoint folder holds config.json, tokenizer.json and "
-            "safetensors files, as transformers saves them. Meta's sam3.pt is not read"
-        )
-    if path.is_dir():
-        return path.absolute()
-    if path.exists() or name.count("/") != 1 or name.startswith(("/", ".", "~")):
-        raise CheckpointError(
-            f"{name} is not a folder. A checkpoint is a folder with config.json, "
-            "a Hub repository such as facebook/sam3, 'demo' or 'random'"
-        )
-    return _download(name)
+        return Source.at(build_once(cache_dir("checkpoints", "random-3"), _write_random))
+    if hub.is_repository(name):
+        return Source.at(hub.download(name))
+    if name and (path := Path(name).expanduser()).exists():
+        return Source.at(path.absolute())
+    raise CheckpointError(
+        f"there is no file or folder {name}. A checkpoint is one of those, "
+        "a Hub repository such as facebook/sam3, 'demo' or 'random'"
+    )
 
 
-def _download(repository: str) -> Path:
-    import httpx
-    from huggingface_hub import snapshot_download
+def _base(adapter: Source) -> str:
+    name = str((adapter.adapter or {}).get("base_model_name_or_path") or "")
+    if name and (hub.is_repository(name) or Path(name).expanduser().exists()):
+        return name
+    folder = adapter.path.parent
+    fault = f"was trained over {name}, which is not here" if name else "does not name its model"
+    raise CheckpointError(
+        f"the adapter {folder} {fault}. Name that model first, as in facebook/sam3+{folder}"
+    )
 
-    wanted = ["config.json", "tokenizer.json", "model*.safetensors", "model.safetensors.index.json"]
-    try:
-        folder = Path(snapshot_download(repository, allow_patterns=wanted))
-        if not (folder / "config.json").exists():  # a refused download leaves an empty snapshot
-            raise FileNotFoundError("its config.json was not fetched")
-    except (OSError, ValueError, httpx.HTTPError) as error:
-        cause = next((line for line in str(error).splitlines() if line), type(error).__name__)
-        raise CheckpointError(
-            f"there is no folder {repository}, and it cannot be downloaded ({cause})\n"
-            "If the name is right and the network is up, the weights are gated:\n"
-            f"  1. Ask for access at https://huggingface.co/{repository}\n"
-            "  2. Create a token at https://huggingface.co/settings/tokens and set HF_TOKEN\n"
-            "To try the server without them, use --checkpoint demo."
-        ) from None
-    return folder
+
+@cache
+def _tell_limits(checkpoint: "Checkpoint") -> None:
+    name = checkpoint.name
+    if not checkpoint.config.has_masks:
+        log.warning("%s has no mask head: it finds boxes only.", name)
+    if not checkpoint.config.clicks.iou_prediction_use_sigmoid:
+        log.info("SAM 3.1's multiplex video tracker is not run: videos use the box tracker.")
+    elif TRACK not in tasks_of(checkpoint.stages):
+        log.info("%s has no video tracker: videos use the box tracker.", name)
 
 
 def _write_random(folder: Path) -> None:

@@ -173,7 +173,8 @@ class ClickDecoder(nn.Module):
         pixels = F.gelu(self.second_step(F.gelu(self.pixel_norm(pixels).value), fine))
         filters = torch.stack([mlp(said[:, 2 + n]) for n, mlp in enumerate(self.filters)], 1)
         masks = filters @ pixels.to(self.dtype).flatten(1, 2).transpose(1, 2)
-        scores = self.judge(said[:, 1]).float().sigmoid()
+        scores = self.judge(said[:, 1]).float()
+        scores = scores.sigmoid() if self.config.iou_prediction_use_sigmoid else scores
         margin = self._margin(masks[:, :1].float())
         return masks.unflatten(2, pixels.shape[1:3]), scores, margin, said
 

@@ -10,6 +10,11 @@ from sam3_triton.errors import CheckpointError
 from sam3_triton.tracker_rules import TrackerRules
 
 T = TypeVar("T")
+# One matrix in Meta's model. Releases of transformers that tie the two save it once.
+TIED = (
+    "tracker_model.shared_image_embedding.positional_embedding",
+    "tracker_model.prompt_encoder.shared_embedding.positional_embedding",
+)
 
 
 @dataclass(frozen=True)
@@ -67,6 +72,7 @@ class ClickConfig:
     attention_downsample_rate: int = 2
     iou_head_depth: int = 3
     iou_head_hidden_dim: int = 256
+    iou_prediction_use_sigmoid: bool = True  # Meta's name. SAM 3.1 has none
     dynamic_multimask_via_stability: bool = True
     dynamic_multimask_stability_delta: float = 0.05
     dynamic_multimask_stability_thresh: float = 0.98
@@ -119,6 +125,7 @@ class Config:
     clicks: ClickConfig
     memory: MemoryConfig
     tracker: TrackerRules
+    has_masks: bool = True  # if not, the mask head is a blank, whose masks are empty
 
     @classmethod
     def parse(cls, raw: dict[str, Any]) -> "Config":
@@ -127,7 +134,7 @@ class Config:
             raise CheckpointError(
                 f"config.json has model_type {raw.get('model_type')!r}, not 'sam3' or 'sam3_video'"
             )
-        tracker = raw.get("tracker_config") or {}
+        tracker, has_masks = raw.get("tracker_config") or {}, raw.get("has_masks", True)
         rules, raw = _fill(TrackerRules, raw | tracker), raw.get("detector_config") or raw
         memory = {"rope_theta": tracker.get("memory_attention_rope_theta")} | tracker
         for part in ("rope_parameters", "prompt_encoder_config"):
@@ -148,6 +155,7 @@ class Config:
             clicks=_fill(ClickConfig, tracker.get("mask_decoder_config") or {}),
             memory=_fill(MemoryConfig, memory),
             tracker=rules,
+            has_masks=has_masks,
         )
 
 

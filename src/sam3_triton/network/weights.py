@@ -9,15 +9,10 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from sam3_triton.errors import CheckpointError
-from sam3_triton.network.config import tensor_name
+from sam3_triton.network.config import TIED, tensor_name
 
 Source = Callable[[str, tuple[int, ...]], Tensor]
 DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
-# One matrix in Meta's model. Releases of transformers that tie the two save it once.
-_TIED = (
-    "tracker_model.shared_image_embedding.positional_embedding",
-    "tracker_model.prompt_encoder.shared_embedding.positional_embedding",
-)
 
 
 @dataclass(frozen=True)
@@ -51,7 +46,7 @@ def safetensors_source(files: Iterable[Path]) -> Source:
             raise CheckpointError(f"cannot read {path}: {error}") from None
         for key in file.keys():  # noqa: SIM118 (not a dict)
             places[tensor_name(key)] = (file, key)
-    for name, twin in (_TIED, _TIED[::-1]):
+    for name, twin in (TIED, TIED[::-1]):
         if twin in places:
             places.setdefault(name, places[twin])
 
