@@ -8,7 +8,6 @@ from safetensors.torch import load_file, save_file
 from support.scenes import ROOT
 
 from sam3_triton import InvalidInput, demo
-from sam3_triton.contract import TEXT, VISION
 from sam3_triton.errors import CheckpointError
 from sam3_triton.network.checkpoint import Checkpoint
 from sam3_triton.network.config import Config
@@ -29,11 +28,22 @@ def rewrite(folder, change):
     save_file(tensors, folder / "model.safetensors")
 
 
-def test_a_missing_tensor_is_named_and_only_stops_its_own_stage(folder):
+def test_a_missing_tensor_is_named(folder):
     rewrite(folder, lambda tensors: tensors.pop(KEY))
     with pytest.raises(CheckpointError, match=f"no tensor {NAME}"):
-        load_stages(Checkpoint.open(folder), [VISION])
-    assert list(load_stages(Checkpoint.open(folder), [TEXT])) == [TEXT]
+        Checkpoint.open(folder)
+
+
+def test_a_tensor_that_no_stage_would_read_is_named(folder):
+    extra = "detector_model.vision_encoder.backbone.layers.1.adapter.weight"
+    rewrite(folder, lambda tensors: tensors.update({extra: tensors[KEY].clone()}))
+    with pytest.raises(CheckpointError, match=r"SAM 3 does not.*layers\.1\.adapter\.weight"):
+        Checkpoint.open(folder)
+
+
+def test_a_whole_folder_is_read_where_it_lies(folder):
+    checkpoint = Checkpoint.open(folder)
+    assert (checkpoint.name, checkpoint.folder) == ("model", folder)
 
 
 def test_a_misshapen_tensor_is_named(folder):
@@ -55,10 +65,19 @@ def test_another_kind_of_model_is_refused(folder):
         Checkpoint.open(folder)
 
 
-def test_a_folder_with_only_metas_own_file_says_what_is_wanted(tmp_path):
-    (tmp_path / "sam3.pt").touch()
-    with pytest.raises(CheckpointError, match=r"no config\.json.*sam3\.pt is not read"):
+def test_a_folder_with_no_weights_or_with_several_says_so(tmp_path):
+    with pytest.raises(CheckpointError, match="has no weights"):
         Checkpoint.open(tmp_path)
+    for name in ("checkpoint.pt", "checkpoint_5.pt", "._checkpoint.pt", "optimizer.pt"):
+        (tmp_path / name).touch()
+    with pytest.raises(CheckpointError, match=r"has checkpoint\.pt, checkpoint_5\.pt: name one"):
+        Checkpoint.open(tmp_path)
+
+
+@pytest.mark.parametrize("name", ["runs/checkpoint.pt", "", "facebook/sam3+runs/last.pt"])
+def test_a_file_that_is_not_there_is_not_looked_for_on_the_hub(name):
+    with pytest.raises(CheckpointError, match=f"no file or folder {name.split('+')[-1]}"):
+        Checkpoint.open(name)
 
 
 def test_the_fingerprint_follows_the_weights_and_not_their_place(folder):
