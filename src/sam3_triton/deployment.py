@@ -94,6 +94,7 @@ class Deployment:
             size=self.spec.image_size,
             verdict=self.verdict,
             tasks=self.tasks,
+            masks=self.spec.masks,
             precisions={**self.precisions, **({VISION: "fp8"} if self.fp8 else {})},
         )
 

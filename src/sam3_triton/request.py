@@ -243,6 +243,7 @@ class ModelInfo:
     verdict: str = ""  # the parity gate's
     tasks: tuple[str, ...] = (DETECT,)
     precisions: dict[str, str] = field(default_factory=dict, hash=False)  # by stage
+    masks: bool = True  # False if `detect` gives only boxes
 
     @classmethod
     def from_dict(cls, raw: dict[str, Any]) -> Self:

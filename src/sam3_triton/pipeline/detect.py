@@ -12,7 +12,7 @@ from torch import Tensor
 from sam3_triton import selection
 from sam3_triton.contract import DECODER, GEOMETRY
 from sam3_triton.detections import Detections
-from sam3_triton.errors import InvalidInput
+from sam3_triton.errors import InvalidInput, Unsupported
 from sam3_triton.exemplars import Exemplar
 from sam3_triton.limits import Limits
 from sam3_triton.masks.rle import Packed
@@ -62,6 +62,12 @@ class Detect(Handler):
     def look_up(self, job: DetectJob, limits: Limits) -> None:
         request = job.request
         limits.check_prompts(request.prompts)
+        if not self._spec.masks and (request.masks or request.semantic or request.one_label):
+            raise Unsupported(
+                f"{self._spec.name} has no mask head, so it finds only boxes: ask with masks=False "
+                "(--no-masks), and without semantic, one_label or tile. For masks, load it over a "
+                "model that has one, as in facebook/sam3+checkpoint.pt"
+            )
         if (passes := _passes(request)) > limits.max_prompts:
             raise InvalidInput(
                 f"the request has {passes} prompts, counting each positive box without text as "
@@ -98,7 +104,8 @@ class Detect(Handler):
     def examples(self, jpeg: bytes, png: bytes) -> Sequence[DetectRequest]:
         few = DetectRequest.of(jpeg, "ring", conf=0.0, max_detections=2, use_cache=False)
         prompts = (*few.prompts, Prompt(boxes=[Box(8, 8, 40, 40)]))
-        semantic = not self._deployment.published
+        few = replace(few, masks=self._spec.masks)
+        semantic = self._spec.masks and not self._deployment.published
         return few, replace(few, image=png, prompts=prompts, semantic=semantic, max_detections=None)
 
     def _detect_parts(self, job: DetectJob, groups: list[list[Prompt]]) -> Detections:

@@ -123,6 +123,7 @@ def read_masks(
     chosen = logits.take_along_dim(places[..., None, None], 1)
     masks, boxes = outline(chosen.flatten(0, 1), size[1], size[0])
     best = finite(numbers.wait().numpy())[:, : places.shape[1]]
+    best = best.clip(0, 1)  # SAM 3.1 has no sigmoid to bound its scores
     return list(map(Selected, best.ravel().tolist(), masks, boxes))
 
 

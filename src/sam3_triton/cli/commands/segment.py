@@ -49,6 +49,8 @@ def segment(
             tiles.count_tiles(data, tile, limits)
         picture = destinations.picture(data, limits)
         with model.open(limits) as segmenter:
+            if not (no_masks or destinations.cutouts or destinations.masks):
+                asked["masks"] = segmenter.info().masks
             if tile is None:
                 found = segmenter.segment(data, prompts, **asked)
             else:

@@ -110,9 +110,10 @@ def evaluate_model(
             f"the truth has no class {some(unknown)}; it has {some(wanted.labels.values())}. "
             "A classes file can give a class other phrases"
         )
-    labeller = Labeller(
-        segmenter, Criteria(chosen, conf, one_label, min_area, None, tile), concurrency
-    )
+    criteria = Criteria(chosen, conf, one_label, min_area, None, tile)
+    # Areas, and joining what several phrases find, need masks.
+    masks = bool(min_area) or len(chosen.names) < len(chosen.entries) or segmenter.info().masks
+    labeller = Labeller(segmenter, replace(criteria, masks=masks), concurrency)
 
     def attempt(image: ScoredImage) -> Detections | str:
         assert image.file is not None
@@ -203,9 +204,8 @@ def _evaluation(
 
 
 def _objects(image: Key, found: Detections, labels: Sequence[str]) -> list[Annotation]:
-    rows = zip(
-        found.prompt_indexes, found.boxes.tolist(), found.rles or (), found.scores, strict=True
-    )
+    masks: Sequence[str | None] = found.rles or [None] * len(found)
+    rows = zip(found.prompt_indexes, found.boxes.tolist(), masks, found.scores, strict=True)
     return [
         Annotation(image, labels[index], [x, y, right - x, bottom - y], counts, float(value))
         for index, (x, y, right, bottom), counts, value in rows

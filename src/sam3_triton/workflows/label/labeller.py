@@ -47,6 +47,7 @@ class Criteria:
     min_area: int
     max_detections: int | None
     tile: int | None
+    masks: bool = True
 
     def __post_init__(self) -> None:
         DetectRequest(b"", (), conf=self.conf, max_detections=self.max_detections)  # checks both
@@ -150,6 +151,7 @@ class Labeller:
         drops_some_here = settings.min_area or len(self._names) < len(self._prompts)
         options: dict[str, Any] = {
             "one_label": settings.one_label,
+            "masks": settings.masks,
             "max_detections": None if drops_some_here else settings.max_detections,
         }
         if settings.tile is None:
