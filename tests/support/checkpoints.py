@@ -90,3 +90,9 @@ def assert_detects_alike(model, wanted, **options):
     assert len(right) and found.rles == right.rles
     np.testing.assert_array_equal(found.scores, right.scores)
     np.testing.assert_array_equal(found.boxes, right.boxes)
+
+
+def probe(tensor):
+    """A number for each row, to which every value contributes."""
+    rows = tensor.float().reshape(len(tensor), -1)
+    return rows @ torch.linspace(1, 2, rows.shape[1])

@@ -172,6 +172,13 @@ def _base(adapter: Source) -> str:
 @cache
 def _tell_limits(checkpoint: "Checkpoint") -> None:
     name = checkpoint.name
+    if borrowed := read_json(checkpoint.folder / conversion.RECORD).get("borrowed"):
+        log.warning(
+            "%s replaces the backbone that these were trained on: the %s. They may suit it less "
+            "well, so try them on your own images.",
+            name,
+            ", the ".join(borrowed),
+        )
     if not checkpoint.config.has_masks:
         log.warning("%s has no mask head: it finds boxes only.", name)
     if not checkpoint.config.clicks.iou_prediction_use_sigmoid:

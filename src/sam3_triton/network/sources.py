@@ -41,7 +41,9 @@ class Source:
 
     @property
     def tracker_alone(self) -> bool:
-        return (self.config or {}).get("model_type") in TRACKERS
+        """Whether it says that it is of transformers' Sam3TrackerModel or its video twin."""
+        wrapped = str((self.adapter or {}).get("auto_mapping"))
+        return (self.config or {}).get("model_type") in TRACKERS or "Sam3Tracker" in wrapped
 
 
 def stacked_names(name: str) -> list[str]:

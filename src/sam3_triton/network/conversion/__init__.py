@@ -65,7 +65,7 @@ def converted(sources: Sequence[Source]) -> Path:
 
 def check_alone(sources: Sequence[Source]) -> None:
     """Against SAM 3's own sizes, where they are to lie over a model that is not here yet."""
-    _with_torch("Stack", sources)
+    _with_torch("check", sources)
 
 
 def _key(sources: Sequence[Source]) -> str:
@@ -79,29 +79,28 @@ def _key(sources: Sequence[Source]) -> str:
 def _convert(sources: Sequence[Source], key: str, folder: Path) -> None:
     log.info("Converting %s into %s, once.", sources[-1].path, folder.with_name(key))
     try:
-        _with_torch("write", sources, folder)
+        borrowed = _with_torch("write", sources, folder)
         if _key(sources) != key:
             raise CheckpointError(f"{sources[-1].path} changed while it was read: try again")
-        record = {"format": FORMAT, "sources": [source.path.name for source in sources]}
+        record = {"format": FORMAT, "sources": [x.path.name for x in sources], "borrowed": borrowed}
         (folder / RECORD).write_text(json.dumps(record))
     except BaseException:
         shutil.rmtree(folder, ignore_errors=True)  # it may hold gigabytes
         raise
 
 
-def _with_torch(function: str, *arguments: object) -> None:
+def _with_torch(function: str, *arguments: object) -> object:
     """A supervisor, which lives long, is kept free of torch."""
     if "torch" in sys.modules:
-        _call(function, *arguments)
-    else:
-        run_in_child("converting the checkpoint", _call, function, *arguments)
+        return _call(function, *arguments)
+    return run_in_child("converting the checkpoint", _call, function, *arguments)
 
 
-def _call(function: str, *arguments: object) -> None:
+def _call(function: str, *arguments: object) -> object:
     from safetensors import SafetensorError
 
     call: Callable[..., object] = resolve_name(f"{__name__}.writer:{function}")
     try:
-        call(*arguments)
+        return call(*arguments)
     except SafetensorError as error:  # how that library reports a full disk
         raise CheckpointError(f"cannot write the converted checkpoint: {error}") from None

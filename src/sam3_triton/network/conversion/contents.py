@@ -12,7 +12,13 @@ from sam3_triton.errors import CheckpointError
 from sam3_triton.network.config import TIED, Config
 from sam3_triton.network.conversion.files import read_tensors
 from sam3_triton.network.conversion.lora import Change, split_adapter
-from sam3_triton.network.conversion.naming import Layout, is_leftover, layout_of, plain_name
+from sam3_triton.network.conversion.naming import (
+    Layout,
+    is_leftover,
+    is_tracker_alone,
+    layout_of,
+    plain_name,
+)
 from sam3_triton.network.conversion.places import Place, places
 from sam3_triton.network.sources import Source
 
@@ -33,7 +39,8 @@ class Contents:
         changes: dict[str, Change] = {}
         if source.adapter is not None:
             stored, changes = split_adapter(stored, source.adapter, source.path)
-        tensors, changes = _renamed(stored, source), _renamed(changes, source)
+        alone = source.tracker_alone or is_tracker_alone([*stored, *changes])
+        tensors, changes = _renamed(stored, source, alone), _renamed(changes, source, alone)
         for name, twin in (TIED, TIED[::-1]):
             if twin in tensors:
                 tensors.setdefault(name, tensors[twin])
@@ -90,6 +97,9 @@ class Contents:
     def lacks(self, place: Place) -> list[str]:
         return [name for name in place.sources if name not in self.tensors]
 
+    def touches(self, place: Place) -> bool:
+        return any(name in self.tensors or _module(name) in self.changes for name in place.sources)
+
     def apply(self, place: Place, under: Tensor | None) -> Tensor | None:
         """The tensor for this place, given what the sources before this one have for it."""
         if not self.lacks(place):
@@ -113,10 +123,10 @@ def _module(name: str) -> str:
     return re.sub(r"\.(in_proj_)?(weight|bias)$", "", name)
 
 
-def _renamed(stored: Mapping[str, T], source: Source) -> dict[str, T]:
+def _renamed(stored: Mapping[str, T], source: Source, tracker_alone: bool) -> dict[str, T]:
     keys: dict[str, str] = {}
     for key in stored:
-        name = plain_name(key.replace(".base_layer", ""), source.tracker_alone)
+        name = plain_name(key.replace(".base_layer", ""), tracker_alone)
         if keys.setdefault(name, key) != key:
             raise CheckpointError(f"{source.path} has one tensor twice: {keys[name]} and {key}")
     return {name: stored[key] for name, key in keys.items()}

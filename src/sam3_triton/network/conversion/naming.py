@@ -1,7 +1,7 @@
 """Telling a file's layout from its tensors' names, and taking off what wrappers have added."""
 
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from enum import Enum
 
 from sam3_triton.network.config import tensor_name
@@ -20,6 +20,10 @@ _TRACKER = re.compile(r"^(tracker|sam2_predictor|inst_interactive_predictor)\.(m
 _METAS = re.compile(
     r"(backbone|transformer|segmentation_head|dot_prod_scoring|tracker)\."
     r"|geometry_encoder\.(encode|norm|img_pre_norm)"
+)
+_TRACKERS_OWN = re.compile(
+    r"prompt_encoder\.|memory_|mask_decoder\.(transformer|iou_|output_hyper|upscale|conv_s)"
+    r"|tracker_model\.(detector_model|tracker_neck)\."
 )
 _MULTIPLEX = re.compile(r"backbone\.vision_backbone\.interactive_convs\.|tracker\.interactiv")
 
@@ -61,6 +65,10 @@ def plain_name(key: str, tracker_alone: bool = False) -> str:
     name = name.replace("vision_encoder.neck.", "tracker_neck.")
     shared = name.startswith(("vision_encoder.", "tracker_neck."))
     return name if shared else f"tracker_model.{name}"
+
+
+def is_tracker_alone(keys: Iterable[str]) -> bool:
+    return any(_TRACKERS_OWN.match(_WRAPPERS.sub("", key)) for key in keys)
 
 
 def layout_of(names: Collection[str]) -> Layout:

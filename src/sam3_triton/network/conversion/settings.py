@@ -8,6 +8,7 @@ from typing import Any
 from sam3_triton.network.config import Config
 from sam3_triton.network.conversion.contents import Contents
 from sam3_triton.network.conversion.naming import Layout
+from sam3_triton.network.sources import TRACKERS
 
 _METAS_EPSILON = 1e-5  # of the ViT's norms, where transformers has 1e-6
 
@@ -16,7 +17,7 @@ def raw_config(stack: Sequence[Contents]) -> dict[str, Any]:
     raw: dict[str, Any] = {"model_type": "sam3_video", "detector_config": {"model_type": "sam3"}}
     for contents in stack:
         own = copy.deepcopy(contents.source.config or {})
-        if contents.source.tracker_alone:
+        if own.get("model_type") in TRACKERS:
             _part(raw, "detector_config")["vision_config"] = own.get("vision_config")
             raw["tracker_config"] = own
         else:

@@ -1,7 +1,6 @@
 """Checking a stack of sources, and writing the model that they make in transformers' layout."""
 
 import json
-import logging
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -17,8 +16,6 @@ from sam3_triton.network.conversion.settings import raw_config
 from sam3_triton.network.conversion.vocabulary import tokenizer_json
 from sam3_triton.network.sources import Source
 
-log = logging.getLogger(__name__)
-
 SHARD_BYTES = 1 << 27  # what is held in memory at a time
 # A model has an optional part if it has any such tensor. The rest may come with another part.
 _SIGNS: dict[Part, tuple[str, ...]] = {
@@ -26,6 +23,7 @@ _SIGNS: dict[Part, tuple[str, ...]] = {
     "click decoder": ("tracker_model.",),
     "video tracker": ("tracker_model.memory_attention.", "tracker_model.memory_encoder."),
 }
+_TRACKER = ("click decoder", "video tracker")
 # With zeros for all else, these make every mask's logits -10.
 _BLANKS = {
     "mask_decoder.mask_embedder.layers.2.bias": 1.0,
@@ -84,13 +82,15 @@ class Stack:
         )
 
     def borrowed(self, parts: set[Part]) -> list[Part]:
-        """The parts that come from a source under the one that gives the backbone."""
+        """The parts that lie under a source which has changed the backbone, but not them."""
         latest: dict[Part, int] = {}
-        for place in places(self.config):
-            for number, has in enumerate(self._has_any(place.name)):
-                if has and self._contents[number].source.adapter is None:
-                    latest[place.part] = max(number, latest.get(place.part, 0))
-        return [x for x in latest if x in parts and latest[x] < latest["backbone"]]
+        for number, (contents, own) in enumerate(self._layers):
+            latest |= {x.part: number for x in own.values() if contents.touches(x)}
+        # An adapter is trained with the whole of the model that it wraps.
+        top = self._contents[latest["backbone"]]
+        wrapped = _TRACKER if top.source.tracker_alone else ("detector", "mask head")
+        unknown = parts - set(wrapped if top.source.adapter else ())
+        return [x for x in latest if x in unknown and latest[x] < latest["backbone"]]
 
     def tensor(self, name: str) -> Tensor:
         tensor = None
@@ -106,18 +106,17 @@ class Stack:
         return tensor.float() if tensor.dtype == torch.float64 else tensor
 
 
-def write(sources: Sequence[Source], folder: Path) -> None:
+def check(sources: Sequence[Source]) -> None:
+    Stack(sources)
+
+
+def write(sources: Sequence[Source], folder: Path) -> list[Part]:
+    """Gives the parts that are `borrowed`."""
     stack = Stack(sources)
     parts = stack.parts()
     (folder / "tokenizer.json").write_bytes(tokenizer_json(sources, stack.config.text.vocab_size))
     raw = stack.raw | ({} if "mask head" in parts else {"has_masks": False})
     (folder / "config.json").write_text(json.dumps(raw, indent=1, sort_keys=True))
-    if borrowed := stack.borrowed(parts):
-        log.warning(
-            "The %s come from under a model that brings its own backbone. If that was trained, "
-            "they suit it less well: measure them with `sam3 evaluate`.",
-            " and the ".join(f"{part}'s weights" for part in borrowed),
-        )
     index: dict[str, str] = {}
     for number, shard in enumerate(_shards(stack, parts), 1):
         save_file(shard, folder / (name := f"model-{number:05}.safetensors"), {"format": "pt"})
@@ -126,6 +125,7 @@ def write(sources: Sequence[Source], folder: Path) -> None:
         shard.clear()
     text = json.dumps({"metadata": {}, "weight_map": index})
     (folder / "model.safetensors.index.json").write_text(text)
+    return stack.borrowed(parts)
 
 
 def _shards(stack: Stack, parts: set[Part]) -> Iterator[dict[str, Tensor]]:
