@@ -152,6 +152,7 @@ def _best(segmenter: Segmenter, sample: Sample, prompts: Sequence[Prompt]) -> De
         conf=0.0,
         max_detections=BEST * len(prompts),
         group_similar=True,
+        masks=segmenter.info().masks,
         use_cache=False,
     )
 

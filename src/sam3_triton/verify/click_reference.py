@@ -41,7 +41,10 @@ def load_tracker(folder: Path, detector: Any) -> Any:
             mask_decoder_config=raw.get("mask_decoder_config"),
         )
     )
-    read = safetensors_source(Checkpoint.at(folder, size).weight_files)
+    checkpoint = Checkpoint.at(folder, size)
+    judge = model.mask_decoder.iou_prediction_head
+    judge.sigmoid_output = checkpoint.config.clicks.iou_prediction_use_sigmoid
+    read = safetensors_source(checkpoint.weight_files)
     for name, tensor in model.state_dict().items():
         if not name.startswith(_UNUSED):
             stored = f"tracker_model.{name}".replace("model.vision_encoder.neck", "neck")

@@ -207,6 +207,8 @@ def _lattice(length: int, most: int) -> np.ndarray:
 
 def _read_masks(found: Detections, most: int) -> Tensor:
     points = np.ix_(_lattice(found.height, most), _lattice(found.width, most))
+    if found.rles is None:  # the reference of a model with no mask head has empty masks too
+        return torch.zeros(len(found), *(axis.size for axis in points), dtype=torch.bool)
     return torch.from_numpy(np.stack([found.mask(row)[points] for row in range(len(found))]))
 
 

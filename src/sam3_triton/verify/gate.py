@@ -2,11 +2,13 @@
 
 import logging
 from dataclasses import replace
+from pathlib import Path
 
 from filelock import FileLock
 
 from sam3_triton.deployment import Deployment
 from sam3_triton.errors import SetupError
+from sam3_triton.network.conversion import is_converted
 from sam3_triton.verify import process, verdicts
 from sam3_triton.verify.report import Report
 
@@ -23,9 +25,11 @@ class Refused(SetupError):
 
 
 def needs_gate(deployment: Deployment) -> bool:
-    """Half precision can go wrong silently, and so can any plan, or a file that has travelled."""
+    """Half precision can go wrong silently. So can a plan, a conversion or a travelled file."""
+    if not deployment.weights or is_converted(Path(deployment.weights)):
+        return True
     halved = deployment.fp8 or any(name != "fp32" for name in deployment.precisions.values())
-    return halved or deployment.runtime == "tensorrt" or not deployment.weights
+    return halved or deployment.runtime == "tensorrt"
 
 
 def gate(deployment: Deployment) -> Report:

@@ -71,7 +71,7 @@ def _compare(found: Detections, wanted: Tensors, allowed: list[int], bounds: Bou
     """Four figures for each of one object's masks, against the allowed one that it is most like."""
     if not np.isfinite(found.scores).all():
         raise Mismatch("a score is NaN or infinite")
-    scores = wanted["click_scores"][allowed]
+    scores = wanted["click_scores"][allowed].clamp(0, 1)  # SAM 3.1's have no bounds of their own
     gaps = (torch.tensor(found.scores)[:, None] - scores).abs()
     shared, covered = overlaps(found, wanted["click_masks"][allowed], bounds.error)
     places = pair_up(gaps + 1 - (shared + 1) / (covered + 1))
