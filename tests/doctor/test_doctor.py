@@ -207,6 +207,17 @@ def test_the_hubs_answers(repository, token, status, detail):
     assert bool(found.fix) == (status != "ok")
 
 
+def test_a_file_counts_as_weights_and_so_must_its_base(tmp_path, hub_server, monkeypatch):
+    (file := tmp_path / "checkpoint.pt").touch()
+    assert hub.weights(str(file)).status == hub.weights(f"demo+{file}").status == "ok"
+    assert "needs a token" in hub.weights(f"facebook/sam3+{file}").detail
+    assert "no file runs/last.pt" in hub.weights("demo+runs/last.pt").detail
+    monkeypatch.setenv("CHECKPOINT_DIR", str(file))
+    assert hub.weights_in_docker().status == "ok"
+    monkeypatch.setenv("CHECKPOINT", "facebook/sam3+/checkpoint")
+    assert "needs a token" in hub.weights_in_docker().detail
+
+
 def test_saved_tokens_and_downloaded_weights_count(tmp_path, hub_server):
     snapshot = tmp_path / "hub home" / "hub" / "models--facebook--sam3" / "snapshots" / "1"
     snapshot.mkdir(parents=True)

@@ -2,12 +2,14 @@
 
 import os
 import re
+from collections.abc import Iterable
 from pathlib import Path
 
 import httpx
 
 from sam3_triton.doctor.findings import Finding, Status
 from sam3_triton.doctor.machine import has_docker_volume
+from sam3_triton.network.sources import SUFFIXES, stacked_names
 
 NAME = "Weights"
 _TRUE = ("1", "true", "yes", "on")
@@ -15,13 +17,21 @@ _TRUE = ("1", "true", "yes", "on")
 
 def weights(checkpoint: str) -> Finding:
     """For this machine, which has its own Hub cache and saved token."""
-    if checkpoint in ("demo", "random") or Path(checkpoint).expanduser().is_dir():
+    return _worst(map(_weights, stacked_names(checkpoint)))
+
+
+def _worst(findings: Iterable[Finding]) -> Finding:
+    return min(findings, key=lambda finding: ("failed", "warning", "ok").index(finding.status))
+
+
+def _weights(checkpoint: str) -> Finding:
+    if checkpoint in ("demo", "random") or Path(checkpoint).expanduser().exists():
         return Finding(NAME, "ok", f"{checkpoint} needs no download")
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
     home = Path(os.environ.get("HF_HOME") or cache / "huggingface").expanduser()
     models = Path(os.environ.get("HF_HUB_CACHE") or home / "hub").expanduser()
     snapshots = models / f"models--{checkpoint.replace('/', '--')}" / "snapshots"
-    if any(snapshots.glob("*/model*.safetensors")):
+    if any(path.name.endswith(SUFFIXES) for path in snapshots.glob("*/*")):
         return Finding(NAME, "ok", f"{checkpoint} is in {models}")
     saved = Path(os.environ.get("HF_TOKEN_PATH") or home / "token")
     token = os.environ.get("HF_TOKEN") or (saved.read_text() if os.access(saved, os.R_OK) else "")
@@ -31,25 +41,30 @@ def weights(checkpoint: str) -> Finding:
 def weights_in_docker() -> Finding:
     """For the container, which gets only what compose.yaml hands it."""
     checkpoint, folder = os.environ.get("CHECKPOINT"), os.environ.get("CHECKPOINT_DIR")
-    if folder and not Path(folder).expanduser().is_dir():
-        fix = "Set it to a checkpoint, export or build folder, or unset it."
-        return Finding(NAME, "failed", f"CHECKPOINT_DIR is {folder}, which is not a folder", fix)
+    if folder and not Path(folder).expanduser().exists():
+        fix = "Set it to a checkpoint's file or folder, an export or a build, or unset it."
+        return Finding(NAME, "failed", f"CHECKPOINT_DIR is {folder}, which does not exist", fix)
     if folder and not checkpoint:
         return Finding(NAME, "ok", f"{folder} is mounted at /checkpoint")
-    checkpoint = checkpoint or "facebook/sam3"
+    return _worst(map(_weights_in_docker, stacked_names(checkpoint or "facebook/sam3")))
+
+
+def _weights_in_docker(checkpoint: str) -> Finding:
     if checkpoint in ("demo", "random") or checkpoint.startswith(("/cache", "/checkpoint")):
         return Finding(NAME, "ok", f"{checkpoint} needs no download")
-    if Path(checkpoint).expanduser().is_dir():
-        fix = "Give it as CHECKPOINT_DIR instead, which mounts it."
-        return Finding(NAME, "failed", f"the container cannot see the folder {checkpoint}", fix)
+    if Path(checkpoint).expanduser().exists():
+        fix = "Give it as CHECKPOINT_DIR instead, which mounts it at /checkpoint."
+        return Finding(NAME, "failed", f"the container cannot see {checkpoint}", fix)
     # The weights may be in the volume, which cannot be read from here.
     refused: Status = "warning" if has_docker_volume() else "failed"
     return access(checkpoint, os.environ.get("HF_TOKEN", ""), refused)
 
 
 def access(repository: str, token: str, refused: Status = "failed") -> Finding:
+    if repository.endswith(SUFFIXES):
+        return Finding(NAME, "failed", f"there is no file {repository}", "Check its path.")
     if not re.fullmatch(r"\w[\w.-]*/[\w.-]+", repository, re.ASCII):
-        fix = "Name a folder, a Hub repository such as facebook/sam3, 'demo' or 'random'."
+        fix = "Name a file, a folder, a Hub repository such as facebook/sam3, 'demo' or 'random'."
         return Finding(NAME, "failed", f"{repository} is no folder and no Hub repository", fix)
     if not re.fullmatch(r"[!-~]*", token := token.strip()):
         return Finding(NAME, "failed", "HF_TOKEN holds spaces or odd characters", "Copy it again.")
