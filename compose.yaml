@@ -13,6 +13,7 @@ services:
       HF_TOKEN: ${HF_TOKEN:-}
       SAM3_API_KEY: ${SAM3_API_KEY:-}
       CHECKPOINT: ${CHECKPOINT:-${CHECKPOINT_DIR:+/checkpoint}}
+      SAM3_TOKENIZER: ${SAM3_TOKENIZER:+/tokenizer}
       RUNTIME: ${RUNTIME:-}
       RESOLUTION: ${RESOLUTION:-}
       PRECISION: ${PRECISION:-}
@@ -29,6 +30,10 @@ services:
       - type: bind
         source: ${CHECKPOINT_DIR:-./src/sam3_triton/demo/checkpoint}
         target: /checkpoint
+        read_only: true
+      - type: bind
+        source: ${SAM3_TOKENIZER:-./src/sam3_triton/demo/checkpoint}
+        target: /tokenizer
         read_only: true
     shm_size: 2gb
     ulimits:

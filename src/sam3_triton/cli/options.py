@@ -18,7 +18,11 @@ from sam3_triton.limits import Limits
 from sam3_triton.prompts import Prompt, parse_prompts
 from sam3_triton.request import DetectRequest, Segmenter, options_of
 
-_CHECKPOINT = "facebook/sam3, a checkpoint, export or build folder, 'demo' or 'random'."
+WEIGHTS = (
+    "facebook/sam3, a .pt or safetensors file, a folder of transformers' or PEFT's, "
+    "BASE+FINE_TUNE, 'demo' or 'random'."
+)
+_CHECKPOINT = f"{WEIGHTS} Or an export or build folder."
 ASKED = options_of(DetectRequest)
 
 Url = Annotated[

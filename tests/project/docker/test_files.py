@@ -68,6 +68,13 @@ def test_label_studios_back_end_stays_on_loopback_and_alone_gets_the_token():
     assert not any(given.keys() & service["environment"].keys() for service in services.values())
 
 
+def test_a_named_tokenizer_is_mounted(tmp_path):
+    server = compose(SAM3_TOKENIZER=str(tmp_path))["services"]["server"]
+    mounts = {volume["target"]: volume["source"] for volume in server["volumes"]}
+    assert mounts[server["environment"]["SAM3_TOKENIZER"]] == str(tmp_path)
+    assert not compose()["services"]["server"]["environment"]["SAM3_TOKENIZER"]
+
+
 def test_all_that_the_dockerfile_copies_is_in_its_context():
     allowed = re.findall(r"^!(.+?)/?$", (ROOT / ".dockerignore").read_text(), re.MULTILINE)
     lines = re.findall(r"^COPY (.+) \S+$", DOCKERFILE, re.MULTILINE)

@@ -14,7 +14,7 @@ from sam3_triton.errors import InvalidInput
 def build(
     checkpoint: Annotated[
         str | None,
-        Option(help="facebook/sam3 (the default), a checkpoint or export folder, demo or random."),
+        Option(help=f"By default {options.WEIGHTS} Or an export folder."),
     ] = None,
     onnx: Annotated[
         Path | None, Option(help="Build from this folder of ONNX files, ours or published ones.")

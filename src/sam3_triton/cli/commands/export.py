@@ -8,7 +8,7 @@ from sam3_triton.deployment import DEFAULT_CHECKPOINT, ModelOptions
 from sam3_triton.errors import InvalidInput
 from sam3_triton.prompts import all_phrases
 
-Weights = Annotated[str, Option(help="facebook/sam3, a checkpoint folder, 'demo' or 'random'.")]
+Weights = Annotated[str, Option(help=options.WEIGHTS)]
 WholeFlag = Annotated[
     bool, Option("--whole", help="One graph for the whole model, with --prompt baked in.")
 ]

@@ -24,7 +24,7 @@ _SIGNS: dict[Part, tuple[str, ...]] = {
     "video tracker": ("tracker_model.memory_attention.", "tracker_model.memory_encoder."),
 }
 _TRACKER = ("click decoder", "video tracker")
-# With zeros for all else, these make every mask's logits -10.
+# With zeros for all else, these make every mask's logits far below zero.
 _BLANKS = {
     "mask_decoder.mask_embedder.layers.2.bias": 1.0,
     "mask_decoder.instance_projection.bias": -10.0,
