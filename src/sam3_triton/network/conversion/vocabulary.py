@@ -54,7 +54,7 @@ def distinct_tokenizer(sources: Sequence[Source]) -> Path | None:
 def tokenizer_json(sources: Sequence[Source], size: int) -> bytes:
     """For a model with `size` tokens."""
     if own := own_tokenizer(sources):
-        return _fitting(own, size)
+        return _fitting(own, size, fewest=0)
     named = named_tokenizer()
     if size != CLIP_SIZE:
         if named is None:
@@ -62,7 +62,7 @@ def tokenizer_json(sources: Sequence[Source], size: int) -> bytes:
                 f"{sources[-1].path} has {size:,} tokens, so its tokenizer is not CLIP's. Put its "
                 "tokenizer.json beside it, or name that folder in SAM3_TOKENIZER"
             )
-        return _fitting(named, size)
+        return _fitting(named, size, fewest=size)
     beside = [source.path.with_name(name) for source in sources for name in _FILES]
     merges = None if named else next(filter(None, map(_clips_merges, beside)), None)
     if merges is None and (merges := _clips_merges(path := named or _download())) is None:
@@ -80,12 +80,12 @@ def _download() -> Path:
         ) from None
 
 
-def _fitting(path: Path, size: int) -> bytes:
+def _fitting(path: Path, size: int, fewest: int) -> bytes:
     try:
         found = Tokenizer.from_file(str(path)).get_vocab_size()
     except Exception as error:  # the library raises the bare base class
         raise CheckpointError(f"cannot read the tokenizer {path}: {error}") from None
-    if found != size:
+    if not fewest <= found <= size:
         raise CheckpointError(f"{path} has {found:,} tokens, and the model has {size:,}")
     return path.read_bytes()
 
