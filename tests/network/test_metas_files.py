@@ -137,7 +137,8 @@ def test_a_model_without_a_mask_head_gives_boxes_and_never_a_mask(pipeline, boxe
             model.segment(SCENE, ["circle", "ring"], **options)
 
 
-def test_the_commands_serve_and_measure_its_boxes(boxes_only):
+def test_the_commands_serve_and_measure_its_boxes(boxes_only, monkeypatch):
+    monkeypatch.setattr("sam3_triton.provision.prepare.needs_gate", lambda _: False)  # for time
     own = (f"--checkpoint={boxes_only}", "--device=cpu", "--json")
     found = json.loads(sam3("segment", SCENE, "--prompt=circle", *own).out)["detections"]
     assert found and "mask" not in found[0]
