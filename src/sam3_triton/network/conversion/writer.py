@@ -129,7 +129,7 @@ def write(sources: Sequence[Source], folder: Path) -> list[Part]:
 
 
 def _shards(stack: Stack, parts: set[Part]) -> Iterator[dict[str, Tensor]]:
-    shard, size = {}, 0
+    shard, size = dict[str, Tensor](), 0
     for place in places(stack.config):
         if place.part in parts:
             tensor = stack.tensor(place.name)
