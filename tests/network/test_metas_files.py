@@ -27,7 +27,7 @@ from sam3_triton.network.checkpoint import Checkpoint
 from sam3_triton.network.conversion import writer
 from sam3_triton.network.conversion.naming import plain_name
 from sam3_triton.network.conversion.places import places
-from sam3_triton.network.sources import Source
+from sam3_triton.network.sources import WeightFiles
 from sam3_triton.network.stages import STAGE_MODULES
 from sam3_triton.network.weights import Weights
 
@@ -36,7 +36,7 @@ def hollow(path, shapes):
     """Full-size tensors that take no room."""
     zero = torch.zeros(())
     torch.save({name: zero.expand(shape) for name, shape in shapes.items()}, path)
-    return writer.Stack([Source.at(path)])
+    return writer.Stack([WeightFiles.at(path)])
 
 
 @pytest.mark.parametrize("version", ["3", "3.1"])

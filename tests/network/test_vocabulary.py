@@ -8,7 +8,7 @@ from support.scenes import shared
 from sam3_triton import demo
 from sam3_triton.errors import CheckpointError
 from sam3_triton.network.conversion.vocabulary import CLIP_SIZE, tokenizer_json
-from sam3_triton.network.sources import Source
+from sam3_triton.network.sources import WeightFiles
 from sam3_triton.pipeline.tokenizer import Tokenizer
 
 METAS = "bpe_simple_vocab_16e6.txt.gz"
@@ -21,7 +21,7 @@ def weights(tmp_path, monkeypatch):
 
     monkeypatch.delenv("SAM3_TOKENIZER", raising=False)
     monkeypatch.setattr("huggingface_hub.hf_hub_download", refuse)
-    return [Source.at(tmp_path / "sam3.pt")]
+    return [WeightFiles.at(tmp_path / "sam3.pt")]
 
 
 @pytest.fixture

@@ -17,7 +17,7 @@ from sam3_triton.host.cache import build_once, cache_dir
 from sam3_triton.host.files import digest
 from sam3_triton.network import conversion, hub
 from sam3_triton.network.config import Config, tensor_name
-from sam3_triton.network.sources import USUAL, Source, read_json, stacked_names
+from sam3_triton.network.sources import USUAL, WeightFiles, read_json, stacked_names
 
 log = logging.getLogger(__name__)
 
@@ -63,7 +63,7 @@ class Checkpoint:
     @property
     def weight_files(self) -> list[Path]:
         single, index = (self.folder / name for name in USUAL)
-        return list(Source.at(single if single.exists() else index).files)
+        return list(WeightFiles.at(single if single.exists() else index).files)
 
     @cached_property
     def stages(self) -> tuple[str, ...]:
@@ -141,24 +141,24 @@ def _last_part(name: str) -> str:
     return Path(name).expanduser().absolute().name or name
 
 
-def _source(name: str) -> Source:
+def _source(name: str) -> WeightFiles:
     if name == "demo":
         log.info(demo.NOTICE)
-        return Source.at(demo.CHECKPOINT)
+        return WeightFiles.at(demo.CHECKPOINT)
     if name == "random":
         log.info("These weights are random: good for timing, useless for answers.")
-        return Source.at(build_once(cache_dir("checkpoints", "random-3"), _write_random))
+        return WeightFiles.at(build_once(cache_dir("checkpoints", "random-3"), _write_random))
     if hub.is_repository(name):
-        return Source.at(hub.download(name))
+        return WeightFiles.at(hub.download(name))
     if name and (path := Path(name).expanduser()).exists():
-        return Source.at(path.absolute())
+        return WeightFiles.at(path.absolute())
     raise CheckpointError(
         f"there is no file or folder {name}. A checkpoint is one of those, "
         "a Hub repository such as facebook/sam3, 'demo' or 'random'"
     )
 
 
-def _base(adapter: Source) -> str:
+def _base(adapter: WeightFiles) -> str:
     name = str((adapter.adapter or {}).get("base_model_name_or_path") or "")
     if name and (hub.is_repository(name) or Path(name).expanduser().exists()):
         return name

@@ -19,7 +19,7 @@ _TRAINING_STATE = ("optimizer", "scheduler", "scaler", "rng_state", "training_ar
 
 
 @dataclass(frozen=True)
-class Source:
+class WeightFiles:
     """A model, a part of one or an adapter."""
 
     path: Path  # of the weights, or of their index
@@ -28,7 +28,7 @@ class Source:
     adapter: dict[str, Any] | None = None  # PEFT's
 
     @classmethod
-    def at(cls, path: Path) -> "Source":
+    def at(cls, path: Path) -> "WeightFiles":
         path = _choose(path) if path.is_dir() else path
         files = _shards(path) if path.suffix == ".json" else (path,)
         if path.name in _ADAPTERS:

@@ -18,9 +18,9 @@ from sam3_triton.host.cache import build_once, cache_dir
 from sam3_triton.host.child import run_in_child
 from sam3_triton.host.files import digest, short_hash
 from sam3_triton.network.config import Config, tensor_name
-from sam3_triton.network.conversion.naming import Layout, is_leftover
+from sam3_triton.network.conversion.naming import NameLayout, is_leftover
 from sam3_triton.network.conversion.places import places
-from sam3_triton.network.sources import Source
+from sam3_triton.network.sources import WeightFiles
 
 log = logging.getLogger(__name__)
 
@@ -28,7 +28,7 @@ FORMAT = 1  # raise it with any change to what is written
 RECORD = "sam3-conversion.json"
 
 
-def is_ready(source: Source) -> bool:
+def is_ready(source: WeightFiles) -> bool:
     """Whether the stages can read its folder as it is, and would pass over nothing of note."""
     from safetensors import SafetensorError, safe_open
 
@@ -48,7 +48,7 @@ def is_ready(source: Source) -> bool:
     strange = (x for x in names - known if not x.startswith(tuple(added)))
     return (
         needed <= names
-        and all(is_leftover(name, Layout.TRANSFORMERS) for name in strange)
+        and all(is_leftover(name, NameLayout.TRANSFORMERS) for name in strange)
         and source.path.with_name("tokenizer.json").exists()
     )
 
@@ -57,18 +57,18 @@ def is_converted(folder: Path) -> bool:
     return (folder / RECORD).exists()
 
 
-def converted(sources: Sequence[Source]) -> Path:
+def converted(sources: Sequence[WeightFiles]) -> Path:
     """The folder in the cache. It is made again if any of the files has changed."""
     key = _key(sources)
     return build_once(cache_dir("checkpoints", key), partial(_convert, sources, key))
 
 
-def check_alone(sources: Sequence[Source]) -> None:
+def check_alone(sources: Sequence[WeightFiles]) -> None:
     """Against SAM 3's own sizes, where they are to lie over a model that is not here yet."""
     _with_torch("check", sources)
 
 
-def _key(sources: Sequence[Source]) -> str:
+def _key(sources: Sequence[WeightFiles]) -> str:
     from sam3_triton.network.conversion.vocabulary import distinct_tokenizer
 
     tokenizer = distinct_tokenizer(sources)
@@ -76,7 +76,7 @@ def _key(sources: Sequence[Source]) -> str:
     return short_hash(FORMAT, described, tokenizer and digest(tokenizer))
 
 
-def _convert(sources: Sequence[Source], key: str, folder: Path) -> None:
+def _convert(sources: Sequence[WeightFiles], key: str, folder: Path) -> None:
     log.info("Converting %s into %s, once.", sources[-1].path, folder.with_name(key))
     try:
         borrowed = _with_torch("write", sources, folder)

@@ -13,14 +13,14 @@ from sam3_triton.network.config import TIED, Config
 from sam3_triton.network.conversion.files import read_tensors
 from sam3_triton.network.conversion.lora import Change, split_adapter
 from sam3_triton.network.conversion.naming import (
-    Layout,
+    NameLayout,
     is_leftover,
     is_tracker_alone,
     layout_of,
     plain_name,
 )
-from sam3_triton.network.conversion.places import Place, places
-from sam3_triton.network.sources import Source
+from sam3_triton.network.conversion.places import Placement, places
+from sam3_triton.network.sources import WeightFiles
 
 T = TypeVar("T")
 _TYPES = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
@@ -28,13 +28,13 @@ _TYPES = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
 
 @dataclass(frozen=True)
 class Contents:
-    source: Source
-    layout: Layout
+    source: WeightFiles
+    layout: NameLayout
     tensors: dict[str, Tensor]
     changes: dict[str, Change]  # an adapter's, by module
 
     @classmethod
-    def read(cls, source: Source) -> "Contents":
+    def read(cls, source: WeightFiles) -> "Contents":
         stored = {key: x for file in source.files for key, x in read_tensors(file).items()}
         changes: dict[str, Change] = {}
         if source.adapter is not None:
@@ -48,10 +48,12 @@ class Contents:
             tensors = {key: x for key, x in tensors.items() if not key.startswith("mask_decoder.")}
         return cls(source, layout_of([*tensors, *(f"{x}." for x in changes)]), tensors, changes)
 
-    def places(self, config: Config) -> dict[str, Place]:
+    def places(self, config: Config) -> dict[str, Placement]:
         """As this source names them."""
-        every = places(config, self.layout is Layout.MULTIPLEX)
-        return {x.name: x.unconverted() if self.layout is Layout.TRANSFORMERS else x for x in every}
+        every = places(config, self.layout is NameLayout.MULTIPLEX)
+        return {
+            x.name: x.unconverted() if self.layout is NameLayout.TRANSFORMERS else x for x in every
+        }
 
     def check(self, config: Config) -> None:
         """Whatever it has must be known, and of the right shape and type."""
@@ -94,13 +96,13 @@ class Contents:
             f"{some(unknown)}"
         )
 
-    def lacks(self, place: Place) -> list[str]:
+    def lacks(self, place: Placement) -> list[str]:
         return [name for name in place.sources if name not in self.tensors]
 
-    def touches(self, place: Place) -> bool:
+    def touches(self, place: Placement) -> bool:
         return any(name in self.tensors or _module(name) in self.changes for name in place.sources)
 
-    def apply(self, place: Place, under: Tensor | None) -> Tensor | None:
+    def apply(self, place: Placement, under: Tensor | None) -> Tensor | None:
         """The tensor for this place, given what the sources before this one have for it."""
         if not self.lacks(place):
             under = torch.cat([self.tensors[name][place.cut] for name in place.sources])
@@ -123,7 +125,7 @@ def _module(name: str) -> str:
     return re.sub(r"\.(in_proj_)?(weight|bias)$", "", name)
 
 
-def _renamed(stored: Mapping[str, T], source: Source, tracker_alone: bool) -> dict[str, T]:
+def _renamed(stored: Mapping[str, T], source: WeightFiles, tracker_alone: bool) -> dict[str, T]:
     keys: dict[str, str] = {}
     for key in stored:
         name = plain_name(key.replace(".base_layer", ""), tracker_alone)

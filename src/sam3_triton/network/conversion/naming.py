@@ -7,7 +7,7 @@ from enum import Enum
 from sam3_triton.network.config import tensor_name
 
 
-class Layout(Enum):
+class NameLayout(Enum):
     TRANSFORMERS = "transformers"
     META = "SAM 3"
     MULTIPLEX = "SAM 3.1"
@@ -37,15 +37,15 @@ _METAS_LEFTOVERS = (
     r"tracker\.no_mem_pos_enc$",
 )
 _LEFTOVERS = {
-    Layout.TRANSFORMERS: (
+    NameLayout.TRANSFORMERS: (
         r"(vision_encoder\.neck|tracker_neck)\.fpn_layers\.3\.",
         r"text_encoder\.text_projection\.",
         r"text_encoder\.text_model\.embeddings\.position_ids$",
         r"mask_decoder\.pixel_decoder\.(conv_layers|norms)\.2\.",
         r"tracker_model\.no_memory_positional_encoding$",
     ),
-    Layout.META: _METAS_LEFTOVERS,
-    Layout.MULTIPLEX: (
+    NameLayout.META: _METAS_LEFTOVERS,
+    NameLayout.MULTIPLEX: (
         *_METAS_LEFTOVERS,
         # What only the multiplex video tracker reads.
         _NECK + r"propagation_convs\.",
@@ -71,12 +71,12 @@ def is_tracker_alone(keys: Iterable[str]) -> bool:
     return any(_TRACKERS_OWN.match(_WRAPPERS.sub("", key)) for key in keys)
 
 
-def layout_of(names: Collection[str]) -> Layout:
+def layout_of(names: Collection[str]) -> NameLayout:
     if any(map(_MULTIPLEX.match, names)):
-        return Layout.MULTIPLEX
-    return Layout.META if any(map(_METAS.match, names)) else Layout.TRANSFORMERS
+        return NameLayout.MULTIPLEX
+    return NameLayout.META if any(map(_METAS.match, names)) else NameLayout.TRANSFORMERS
 
 
-def is_leftover(name: str, layout: Layout) -> bool:
+def is_leftover(name: str, layout: NameLayout) -> bool:
     """Whether SAM 3 has this tensor, though none of our answers depends on it."""
     return any(re.match(pattern, name) for pattern in _LEFTOVERS[layout])

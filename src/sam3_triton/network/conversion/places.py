@@ -12,7 +12,7 @@ Part = Literal["backbone", "detector", "mask head", "click decoder", "video trac
 Shape = tuple[int, ...]
 
 
-class Place(NamedTuple):
+class Placement(NamedTuple):
     """The tensor is made by cutting each of `sources`, and joining the pieces."""
 
     part: Part
@@ -22,16 +22,16 @@ class Place(NamedTuple):
     source_shape: Shape
     cut: tuple[slice, ...] = ()
 
-    def unconverted(self) -> "Place":
+    def unconverted(self) -> "Placement":
         """In a file that has transformers' layout already."""
-        return Place(self.part, self.name, self.shape, (self.name,), self.shape)
+        return Placement(self.part, self.name, self.shape, (self.name,), self.shape)
 
 
 @dataclass(frozen=True)
 class _Module:
     """One module under both its names. Its methods list its tensors in `found`."""
 
-    found: list[Place]
+    found: list[Placement]
     part: Part
     ours: str = ""
     metas: str = ""
@@ -45,7 +45,7 @@ class _Module:
         self, ours: str, shape: Shape, metas: Sequence[str], stored: Shape, *cut: slice
     ) -> None:
         sources = tuple(self.metas + name for name in metas)
-        self.found.append(Place(self.part, self.ours + ours, shape, sources, stored, cut))
+        self.found.append(Placement(self.part, self.ours + ours, shape, sources, stored, cut))
 
     def tensor(self, ours: str, metas: str, *shape: int) -> None:
         self.made(ours, shape, [metas], shape)
@@ -95,9 +95,9 @@ class _Module:
         self("o_proj", "out_proj").layer(width, inner)
 
 
-def places(config: Config, multiplex: bool = False) -> list[Place]:
+def places(config: Config, multiplex: bool = False) -> list[Placement]:
     """Meta's names are those of `naming.plain_name`. SAM 3.1 is `multiplex`."""
-    found: list[Place] = []
+    found: list[Placement] = []
     detector, tracker = _Module(found, "detector"), ("tracker_model", "tracker")
     vision, neck = "backbone.vision_backbone", "interactive_convs" if multiplex else "sam2_convs"
     _backbone(_Module(found, "backbone")("vision_encoder.backbone", f"{vision}.trunk"), config)

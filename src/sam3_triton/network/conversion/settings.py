@@ -7,7 +7,7 @@ from typing import Any
 
 from sam3_triton.network.config import Config
 from sam3_triton.network.conversion.contents import Contents
-from sam3_triton.network.conversion.naming import Layout
+from sam3_triton.network.conversion.naming import NameLayout
 from sam3_triton.network.sources import TRACKERS
 
 _METAS_EPSILON = 1e-5  # of the ViT's norms, where transformers has 1e-6
@@ -22,7 +22,7 @@ def raw_config(stack: Sequence[Contents]) -> dict[str, Any]:
             raw["tracker_config"] = own
         else:
             raw |= {"detector_config": own} if own.get("model_type") == "sam3" else own
-        if contents.layout is not Layout.TRANSFORMERS and contents.source.adapter is None:
+        if contents.layout is not NameLayout.TRANSFORMERS and contents.source.adapter is None:
             _as_metas(raw, contents)
         if any("iou_prediction_head." in name for name in contents.tensors):
             _as_its_clicks(raw, contents)
@@ -46,9 +46,9 @@ def _as_metas(raw: dict[str, Any], contents: Contents) -> None:
 
 def _as_its_clicks(raw: dict[str, Any], contents: Contents) -> None:
     decoder = _part(raw, "tracker_config", "mask_decoder_config")
-    if contents.layout is Layout.MULTIPLEX:
+    if contents.layout is NameLayout.MULTIPLEX:
         decoder["iou_prediction_use_sigmoid"] = False
-    elif contents.layout is Layout.META:
+    elif contents.layout is NameLayout.META:
         decoder.pop("iou_prediction_use_sigmoid", None)
 
 

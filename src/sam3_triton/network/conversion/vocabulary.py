@@ -12,7 +12,7 @@ from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_toke
 
 from sam3_triton.errors import CheckpointError
 from sam3_triton.network import hub
-from sam3_triton.network.sources import Source
+from sam3_triton.network.sources import WeightFiles
 
 CLIP_REPOSITORY = "openai/clip-vit-base-patch32"
 CLIP_SIZE = 49408
@@ -27,7 +27,7 @@ _FIX = (
 )
 
 
-def own_tokenizer(sources: Sequence[Source]) -> Path | None:
+def own_tokenizer(sources: Sequence[WeightFiles]) -> Path | None:
     """One that was saved with a model or an adapter, and did not just come to lie beside it."""
     saved = (x.path.with_name(_FILES[0]) for x in reversed(sources) if x.config or x.adapter)
     return next((path for path in saved if path.is_file()), None)
@@ -44,14 +44,14 @@ def named_tokenizer() -> Path | None:
     raise CheckpointError(f"SAM3_TOKENIZER is {name}, which has none of {', '.join(_FILES)}")
 
 
-def distinct_tokenizer(sources: Sequence[Source]) -> Path | None:
+def distinct_tokenizer(sources: Sequence[WeightFiles]) -> Path | None:
     """The file that the result depends on. CLIP's is the same wherever it comes from."""
     configs = (x.config.get("detector_config") or x.config for x in sources if x.config)
     sizes = {(x.get("text_config") or {}).get("vocab_size", CLIP_SIZE) for x in configs}
     return own_tokenizer(sources) or (named_tokenizer() if sizes - {CLIP_SIZE} else None)
 
 
-def tokenizer_json(sources: Sequence[Source], size: int) -> bytes:
+def tokenizer_json(sources: Sequence[WeightFiles], size: int) -> bytes:
     """For a model with `size` tokens."""
     if own := own_tokenizer(sources):
         return _fitting(own, size, fewest=0)

@@ -11,10 +11,10 @@ from torch import Tensor
 from sam3_triton.errors import CheckpointError
 from sam3_triton.network.config import Config
 from sam3_triton.network.conversion.contents import Contents, some
-from sam3_triton.network.conversion.places import Part, Place, places
+from sam3_triton.network.conversion.places import Part, Placement, places
 from sam3_triton.network.conversion.settings import raw_config
 from sam3_triton.network.conversion.vocabulary import tokenizer_json
-from sam3_triton.network.sources import Source
+from sam3_triton.network.sources import WeightFiles
 
 SHARD_BYTES = 1 << 27  # what is held in memory at a time
 # A model has an optional part if it has any such tensor. The rest may come with another part.
@@ -35,7 +35,7 @@ _BLANKS = {
 class Stack:
     """Each source replaces or changes the tensors of those before it."""
 
-    def __init__(self, sources: Sequence[Source]) -> None:
+    def __init__(self, sources: Sequence[WeightFiles]) -> None:
         self._contents = list(map(Contents.read, sources))
         self.raw = raw_config(self._contents)
         self.config = Config.parse(self.raw)
@@ -72,7 +72,7 @@ class Stack:
                 if 0 < len(lacking := contents.lacks(place)) < len(place.sources):
                     raise CheckpointError(f"{contents.source.path} has no tensor {some(lacking)}")
 
-    def _incomplete(self, missing: list[Place]) -> CheckpointError:
+    def _incomplete(self, missing: list[Placement]) -> CheckpointError:
         contents, own = self._layers[0]
         names = [name for x in missing for name in contents.lacks(own.get(x.name, x))]
         path = contents.source.path
@@ -106,11 +106,11 @@ class Stack:
         return tensor.float() if tensor.dtype == torch.float64 else tensor
 
 
-def check(sources: Sequence[Source]) -> None:
+def check(sources: Sequence[WeightFiles]) -> None:
     Stack(sources)
 
 
-def write(sources: Sequence[Source], folder: Path) -> list[Part]:
+def write(sources: Sequence[WeightFiles], folder: Path) -> list[Part]:
     """Gives the parts that are `borrowed`."""
     stack = Stack(sources)
     parts = stack.parts()
