@@ -64,25 +64,47 @@ def segment_tiled(
     # "This object" has one answer, and the whole image gives it.
     tiled = [n for n, p in enumerate(asked) if p.text or p.exemplar or request.group_similar]
     portable = [_portable(segmenter, picture, asked[n], tile) for n in tiled]
-    shrink = math.ceil(max(picture.size) / _WHOLE_SIDE)
-    each: dict[str, Any] = {**options, "masks": True, "max_detections": None, "one_label": False}
-
-    def look(view: View) -> Detections:
-        if view.is_tile:
-            return segmenter.segment(picture.crop(view.rect), portable, **each)
-        return segmenter.segment(
-            picture.reduce(shrink), [_shrunk(p, shrink) for p in asked], **each
-        )
-
-    whole = View((0, 0, *picture.size), picture.size, is_tile=False)
-    views = [whole, *(View(rect, picture.size) for rect in rects if tiled)]
     try:
-        answers = [look(whole), *_workers().map(look, views[1:])]  # bad prompts fail once, early
+        answers = ask_views(segmenter, picture, rects if tiled else [], asked, portable, options)
     except InvalidPrompt as error:  # it has counted the parts
         number = [n for n, group in enumerate(groups, 1) for _ in group][error.number - 1]
         message = str(error).replace(f"prompt {error.number}", f"prompt {number}", 1)
         raise InvalidPrompt(message, number) from None
+    found = join_views(picture.size, rects if tiled else [], answers, tiled)
+    if any(asked[n].boxes for n in tiled):
+        found.warnings.append("the boxes reached the tiles as an exemplar, which is experimental")
+    found = selection.rejoin(found, groups)
+    found = (found.one_label_each() if request.one_label else found)[: request.max_detections]
+    timings = {"total": round((time.perf_counter() - started) * 1000, 3)}
+    return replace(found, rles=found.rles if request.masks else None, timings=timings)
 
+
+def ask_views(
+    segmenter: Answering,
+    picture: Image.Image,
+    rects: Sequence[Rect],
+    asked: Sequence[Prompt],
+    portable: Sequence[Prompt],
+    options: dict[str, Any],
+) -> list[Detections]:
+    """The whole picture's answer to `asked`, and then each tile's to `portable`."""
+    each = {**options, "masks": True, "max_detections": None, "one_label": False}
+    shrink = _shrink(picture.size)
+    # First, so that bad prompts fail once, early.
+    whole = segmenter.segment(picture.reduce(shrink), [_shrunk(p, shrink) for p in asked], **each)
+    tiles = _workers().map(lambda x: segmenter.segment(picture.crop(x), portable, **each), rects)
+    return [whole, *tiles]
+
+
+def join_views(
+    size: tuple[int, int],
+    rects: Sequence[Rect],
+    answers: Sequence[Detections],
+    tiled: Sequence[int],
+) -> Detections:
+    """From `ask_views`' answers, each object once. `tiled` are the prompts that the tiles got."""
+    views = [View((0, 0, *size), size, is_tile=False), *(View(rect, size) for rect in rects)]
+    asked, shrink = answers[0].prompt_labels, _shrink(size)
     pieces: list[Piece] = []
     regions: list[list[Spans]] = [[] for _ in asked]
     best_scores = np.zeros(len(asked), np.float32)
@@ -101,13 +123,13 @@ def segment_tiled(
     objects = merge([piece for piece in pieces if piece.prompt in tiled], views)
     objects += [piece for piece in pieces if piece.prompt not in tiled]
     objects.sort(key=lambda piece: -piece.score)
-    width, height = picture.size
+    width, height = size
     semantic = None
-    if request.semantic:
+    if answers[0].semantic_rles is not None:
         for piece in objects:  # the tiles cannot make out an object far larger than they are
             regions[piece.prompt].append(piece.mask)
         semantic = [Spans.union(masks).to_rle(height, width) for masks in regions]
-    found = Detections(
+    return Detections(
         width,
         height,
         boxes=np.array([piece.box for piece in objects], np.float32).reshape(-1, 4),
@@ -117,12 +139,8 @@ def segment_tiled(
         best_scores=best_scores,
         rles=[piece.mask.to_rle(height, width) for piece in objects],
         semantic_rles=semantic,
-        warnings=_warnings(answers, any(asked[n].boxes for n in tiled)),
+        warnings=_warnings(answers),
     )
-    found = selection.rejoin(found, groups)
-    found = (found.one_label_each() if request.one_label else found)[: request.max_detections]
-    timings = {"total": round((time.perf_counter() - started) * 1000, 3)}
-    return replace(found, rles=found.rles if request.masks else None, timings=timings)
 
 
 class Through(Answering):
@@ -200,6 +218,10 @@ def _workers() -> ThreadPoolExecutor:
     return ThreadPoolExecutor(_IN_FLIGHT, "tile")
 
 
+def _shrink(size: tuple[int, int]) -> int:
+    return math.ceil(max(size) / _WHOLE_SIDE)
+
+
 def _shrunk(prompt: Prompt, factor: int) -> Prompt:
     boxes = [
         replace(box, x=box.x / factor, y=box.y / factor, w=box.w / factor, h=box.h / factor)
@@ -236,11 +258,9 @@ def _placed(counts: str, height: int, rect: Rect, factor: int) -> Spans:
     return Spans.from_rle(counts, height).enlarged(factor).moved(*rect[:2]).clipped(rect)
 
 
-def _warnings(answers: Sequence[Detections], carried_boxes: bool) -> list[str]:
+def _warnings(answers: Sequence[Detections]) -> list[str]:
     """The whole image's are left out where there are tiles: they are about its being crowded."""
     tiles = answers[1:]
     seen = Counter(warning for answer in tiles for warning in set(answer.warnings))
     warnings = [f"in {count} of {len(tiles)} tiles: {text}" for text, count in sorted(seen.items())]
-    if carried_boxes:
-        warnings.append("the boxes reached the tiles as an exemplar, which is experimental")
     return warnings if tiles else answers[0].warnings
