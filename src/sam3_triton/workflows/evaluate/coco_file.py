@@ -2,26 +2,19 @@
 
 import json
 import math
-import re
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-from pycocotools import mask as coco
-
 from sam3_triton.errors import InvalidInput
-from sam3_triton.masks import rle
 from sam3_triton.workflows.classes.tree import tidy
-from sam3_triton.workflows.evaluate.dataset import (
-    ANY_SIZE,
-    Annotation,
-    Dataset,
-    Key,
-    ScoredImage,
-    Size,
+from sam3_triton.workflows.evaluate.dataset import ANY_SIZE, Annotation, Dataset, Key, ScoredImage
+from sam3_triton.workflows.shapes import (
+    coco_key,
+    coco_mask,
+    coco_size,
     mask_box,
+    naming,
     upright_box,
 )
 
@@ -40,10 +33,10 @@ def read_coco(path: Path, truth: Dataset | None = None) -> Dataset:
         images, labels = _images(raw["images"], path), _labels(raw["categories"], path)
         entries = raw["annotations"]
     for number, entry in enumerate(entries, 1):
-        with _naming(f"{path}: annotation {number}"):
+        with naming(f"{path}: annotation {number}"):
             image, mask = images[_listed(entry, "image_id", images)], entry.get("segmentation")
             if image.size is None and isinstance(mask, dict) and mask.get("size"):
-                image.size = _size(*reversed(mask["size"]))
+                image.size = coco_size(*reversed(mask["size"]))
     return Dataset(images, labels, _objects(entries, images, labels, path, truth is not None))
 
 
@@ -59,16 +52,6 @@ def _read_json(path: Path) -> Any:
         raise InvalidInput(f"{path} is not JSON: {error}") from None
 
 
-@contextmanager
-def _naming(place: str) -> Iterator[None]:
-    try:
-        yield
-    except KeyError as error:
-        raise InvalidInput(f"{place} has no {error}") from None
-    except (TypeError, ValueError, AttributeError, IndexError, OverflowError) as error:
-        raise InvalidInput(f"{place}: {error}") from None
-
-
 def _field(entry: dict[str, Any], *keys: str) -> Any:
     """The first of `keys` that has a value. Null is the same as absent."""
     for key in keys:
@@ -77,14 +60,8 @@ def _field(entry: dict[str, Any], *keys: str) -> Any:
     raise KeyError(keys[0])
 
 
-def _key(value: Any) -> Key:
-    """7, 7.0 and "7" are one id."""
-    whole = re.fullmatch(r"(0|-?[1-9]\d*)(\.0)?", text := str(value).strip())
-    return int(whole[1]) if whole else text
-
-
 def _new_key(entry: dict[str, Any], known: Mapping[Key, object]) -> Key:
-    if (key := _key(_field(entry, "id"))) in known:
+    if (key := coco_key(_field(entry, "id"))) in known:
         raise ValueError(f"the id {key!r} is used twice")
     return key
 
@@ -92,23 +69,16 @@ def _new_key(entry: dict[str, Any], known: Mapping[Key, object]) -> Key:
 def _listed(entry: dict[str, Any], name: str, known: Mapping[Key, object]) -> Key:
     if entry.get(name) is None and len(known) == 1:
         return next(iter(known))
-    if (key := _key(_field(entry, name))) not in known:
+    if (key := coco_key(_field(entry, name))) not in known:
         raise ValueError(f"its {name} {key!r} is not listed")
     return key
-
-
-def _size(width: Any, height: Any) -> Size | None:
-    size = int(float(width or 0)), int(float(height or 0))
-    if size[0] * size[1] >= 2**32:
-        raise ValueError(f"{size[0]} x {size[1]} is not a usable size")
-    return size if min(size) > 0 else None
 
 
 def _images(entries: list[Any], path: Path) -> dict[Key, ScoredImage]:
     images: dict[Key, ScoredImage] = {}
     for number, entry in enumerate(entries, 1):
-        with _naming(f"{path}: image {number}"):
-            size = _size(entry.get("width"), entry.get("height"))
+        with naming(f"{path}: image {number}"):
+            size = coco_size(entry.get("width"), entry.get("height"))
             images[_new_key(entry, images)] = ScoredImage(str(_field(entry, *_NAME_FIELDS)), size)
     return images
 
@@ -116,7 +86,7 @@ def _images(entries: list[Any], path: Path) -> dict[Key, ScoredImage]:
 def _labels(entries: list[Any], path: Path) -> dict[Key, str]:
     labels: dict[Key, str] = {}
     for number, entry in enumerate(entries, 1):
-        with _naming(f"{path}: category {number}"):
+        with naming(f"{path}: category {number}"):
             labels[_new_key(entry, labels)] = tidy(str(_field(entry, "name")))
     return labels
 
@@ -130,10 +100,10 @@ def _objects(
 ) -> Iterator[Annotation]:
     largest = 0.0
     for number, entry in enumerate(entries, 1):
-        with _naming(f"{path}: annotation {number}"):
+        with naming(f"{path}: annotation {number}"):
             image = _listed(entry, "image_id", images)
             size = images[image].size or ANY_SIZE
-            counts = _counts(entry.get("segmentation"), size)
+            counts = coco_mask(entry.get("segmentation"), size)
             given = entry.get("bbox") or []
             if counts is not None and (None in given or not any(given)):
                 box = mask_box(counts, size)
@@ -151,34 +121,6 @@ def _objects(
 
 
 def _is_crowd(value: Any) -> bool:
-    if (word := str(_key(value)).lower()) not in ("0", "1", "false", "true"):
+    if (word := str(coco_key(value)).lower()) not in ("0", "1", "false", "true"):
         raise ValueError(f"its iscrowd is {value!r}; it must be 0 or 1")
     return word in ("1", "true")
-
-
-def _counts(segmentation: Any, size: Size) -> str | None:
-    width, height = size
-    if isinstance(segmentation, dict):
-        if not (counts := segmentation.get("counts")):
-            return None
-        runs = rle.decompress(counts) if isinstance(counts, str) else np.array(counts, np.int64)
-        fits = _size(*reversed(segmentation.get("size") or (height, width))) == size
-        if (
-            not fits
-            or runs.min() < 0
-            or runs.max() > width * height
-            or runs.sum() != width * height
-        ):
-            raise ValueError(f"its mask does not fit its {width} x {height} image")
-        return counts if isinstance(counts, str) else rle.compress(runs)
-    if not (shapes := [shape for shape in segmentation or () if shape is not None]):
-        return None
-    if np.size(shapes[0]) in (1, 2) and len({np.size(shape) for shape in shapes}) == 1:
-        shapes = [shapes]  # one outline, as numbers or as points
-    corners = (np.array(shape, float).reshape(-1, 2) for shape in shapes if np.size(shape) >= 6)
-    if not (outlines := [outline.ravel() for outline in corners]):
-        return None
-    if not all((np.abs(outline) <= 4 * max(size)).all() for outline in outlines):
-        raise ValueError(f"its polygon lies far outside its {width} x {height} image")
-    parts = coco.frPyObjects([outline.tolist() for outline in outlines], height, width)
-    return coco.merge(parts)["counts"].decode()

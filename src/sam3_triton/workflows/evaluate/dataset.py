@@ -4,8 +4,6 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from pycocotools import mask
-
 Key = int | str  # an image's or a category's id
 Size = tuple[int, int]  # width, height
 ANY_SIZE = (32_768, 32_768)  # for polygons whose image's size nothing tells
@@ -34,15 +32,6 @@ class Dataset:
     labels: dict[Key, str]
     objects: Iterable[Annotation]  # read once, and late: a polygon's mask needs its image's size
     warnings: list[str] = field(default_factory=list)
-
-
-def mask_box(counts: str, size: Size) -> list[float]:
-    return mask.toBbox({"size": size[::-1], "counts": counts}).tolist()
-
-
-def upright_box(x: float, y: float, w: float, h: float) -> list[float]:
-    """Tools give a box that was dragged backwards a negative width or height."""
-    return [min(x, x + w), min(y, y + h), abs(w), abs(h)]
 
 
 def some(names: Iterable[str]) -> str:

@@ -5,27 +5,14 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-import numpy as np
-from numpy.typing import NDArray
-from PIL import Image, ImageDraw
-
 from sam3_triton.errors import InvalidInput
-from sam3_triton.masks import rle
 from sam3_triton.workflows.classes import numbered_names
 from sam3_triton.workflows.classes.tree import Node, read_text, read_tree, tidy
-from sam3_triton.workflows.evaluate.dataset import (
-    Annotation,
-    Dataset,
-    Key,
-    ScoredImage,
-    Size,
-    mask_box,
-    some,
-    upright_box,
-)
+from sam3_triton.workflows.evaluate.dataset import Annotation, Dataset, Key, ScoredImage, some
 from sam3_triton.workflows.evaluate.pairing import walk
 from sam3_triton.workflows.label.layout import SPLITS
 from sam3_triton.workflows.label.sources import SUFFIXES
+from sam3_triton.workflows.shapes import yolo_shape
 
 DESCRIPTIONS = ("data.yaml", "*.yaml", "*.yml", "classes.txt", "obj.names", "labels/classes.txt")
 _MAX_BYTES = 100_000_000  # of a label file, or a list of images
@@ -127,31 +114,6 @@ def _objects(
                 index, *numbers = map(float, words[:5] if pose else words)
                 if not index.is_integer() or int(index) not in labels:
                     raise ValueError(f"the class {words[0]} has no name")
-                yield Annotation(key, labels[int(index)], *_shape(numbers, image.size))
+                yield Annotation(key, labels[int(index)], *yolo_shape(numbers, image.size))
             except ValueError as error:
                 raise InvalidInput(f"{path}, line {number}: {error}") from None
-
-
-def _shape(numbers: list[float], size: Size) -> tuple[list[float], str | None]:
-    if len(numbers) < 4:
-        raise ValueError("expected a class, and then a box or a polygon")
-    # An odd number at the end is a confidence.
-    points = np.reshape(numbers[: len(numbers) // 2 * 2], (-1, 2))
-    if not (np.abs(points) <= 2).all():
-        raise ValueError("coordinates must be fractions of the image's size, from 0 to 1")
-    if len(points) == 2:
-        centre, extent = points * size
-        return upright_box(*(centre - extent / 2).tolist(), *extent.tolist()), None
-    counts = _filled(points * size, size)
-    return mask_box(counts, size), counts
-
-
-def _filled(corners: NDArray[np.float64], size: Size) -> str:
-    """The polygon with its edge, through the pixels that hold its corners, as YOLO trains on it."""
-    pixels = corners.astype(np.int64).clip(0, np.subtract(size, 1))
-    origin = pixels.min(0)
-    crop = Image.new("1", tuple((pixels.max(0) - origin + 1).tolist()))
-    ImageDraw.Draw(crop).polygon((pixels - origin).ravel().tolist(), fill=1)
-    ImageDraw.Draw(crop).line(np.r_[pixels - origin, pixels[:1] - origin].ravel().tolist(), fill=1)
-    x, y = np.nonzero(np.diff(np.asarray(crop).T, prepend=False, append=False))
-    return rle.from_changes((x + origin[0]) * size[1] + y + origin[1], size[0] * size[1])
