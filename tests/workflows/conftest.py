@@ -14,15 +14,22 @@ class Remembering:
     """The real pipeline, asked each question once for all these tests."""
 
     def __init__(self, pipeline, answers):
-        self.info, self._segment, self._answers = pipeline.info, pipeline.segment, answers
+        self.info, self._pipeline, self._answers = pipeline.info, pipeline, answers
         self.calls = 0
+        self.phrases, self.boxes = set(), 0  # that it was asked for
 
     def segment(self, image, prompts, **options):
         self.calls += 1
-        key = (image, tuple(prompts), tuple(options.items()))
+        self.phrases |= {getattr(prompt, "text", prompt) for prompt in prompts}
+        pixels = image if isinstance(image, bytes) else image.tobytes()
+        key = (pixels, tuple(prompts), tuple(options.items()))
         if key not in self._answers:
-            self._answers[key] = self._segment(image, prompts, **options)
+            self._answers[key] = self._pipeline.segment(image, prompts, **options)
         return self._answers[key]
+
+    def select(self, image, objects):
+        self.boxes += len(objects)
+        return self._pipeline.select(image, objects)
 
 
 @pytest.fixture(scope="session")
