@@ -12,13 +12,20 @@ from sam3_triton.workflows.label import Summary, label_folder
 from sam3_triton.workflows.label.formats import Format
 from sam3_triton.workflows.label.labeller import CONCURRENCY, Criteria
 from sam3_triton.workflows.label.report import IMAGES
+from sam3_triton.workflows.label.run import check_options
 from sam3_triton.workflows.label.sources import check_folder
+from sam3_triton.workflows.label.splits import Plan, Together
+from sam3_triton.workflows.label.summary import describe_conflict
 
 log = logging.getLogger(__name__)
 
+_CONFLICTS_SHOWN = 10
+
 
 def label(
-    folder: Annotated[Path, Argument(metavar="FOLDER", help="Images, in subfolders too.")],
+    folder: Annotated[
+        Path, Argument(metavar="FOLDER", help="Images and videos, in subfolders too.")
+    ],
     output: Annotated[Path, Option(help="The folder to write, or to resume.", show_default=False)],
     phrases: options.Phrases = None,
     classes: labelling.ClassesFile = None,
@@ -31,7 +38,37 @@ def label(
     tile: options.Tile = None,
     val: Annotated[
         float | None,
-        Option(help="For YOLO: the share of images to hold out.", show_default="0.1, or as before"),
+        Option(
+            help="The share of images to hold out for validation.",
+            show_default="as before, or 0.1 where there are splits",
+        ),
+    ] = None,
+    test: Annotated[
+        float | None,
+        Option(
+            help="The share to hold out for testing.", metavar="SHARE", show_default="as before"
+        ),
+    ] = None,
+    keep_together: Annotated[
+        Together | None,
+        Option(help="What never spans two splits.", show_default="as before, or video"),
+    ] = None,
+    every: Annotated[
+        float | None,
+        Option(
+            help="The time between the frames taken from videos. 0 leaves videos out.",
+            metavar="SECONDS",
+            show_default="as before, or 1",
+        ),
+    ] = None,
+    corrections: Annotated[
+        list[Path] | None,
+        Option(
+            help="Corrected labels: COCO, or an export of Label Studio or CVAT. Repeat for more.",
+            metavar="FILE",
+            exists=True,
+            dir_okay=False,
+        ),
     ] = None,
     overlays: Annotated[
         bool, Option("--overlays", help="Also draw the labels on every image.")
@@ -39,12 +76,12 @@ def label(
     copy_images: Annotated[
         bool, Option("--copy-images", help="Put upright copies in images/, as YOLO always does.")
     ] = False,
-    review: Annotated[int, Option(help="The least confident images to show for review.")] = IMAGES,
+    review: Annotated[int, Option(help="The most doubtful images to show for review.")] = IMAGES,
     prune: Annotated[
         bool, Option("--prune", help="Delete the labels and copies of images whose file is gone.")
     ] = False,
     restart: Annotated[
-        bool, Option("--restart", help="Discard the run in the output folder, and its files.")
+        bool, Option("--restart", help="Discard the earlier answers and files. Corrections stay.")
     ] = False,
     concurrency: labelling.Concurrency = CONCURRENCY,
     as_json: options.Json = False,
@@ -52,14 +89,16 @@ def label(
 ) -> None:
     """Turn a folder of images into a training set.
 
-    Run it again to resume, to add new images, or to write another format from the same answers.
-    The exit status is 3 if some files had to be skipped.
+    Run it again to resume, to change thresholds, classes or the format, or to take in your
+    corrections. The model is asked only what is new. The exit status is 3 if some files or edits
+    had to be skipped.
     """
     wanted = labelling.read_classes(classes, phrases, exemplars)
     if wanted is None:
         raise InvalidInput("say what to label, with --prompt, --classes or --exemplar")
-    check_folder(folder)  # these two fail before a model takes its time to load
+    check_folder(folder)  # these fail before a model takes its time to load
     Criteria(wanted, conf, one_label, min_area, max_detections, tile)
+    check_options(format, Plan(val, test, keep_together), every)
     started = False
     try:
         with model.open(retries=0) as segmenter, labelling.progress() as update:
@@ -81,6 +120,10 @@ def label(
                 max_detections=max_detections,
                 tile=tile,
                 val=val,
+                test=test,
+                keep_together=keep_together,
+                every=every,
+                corrections=corrections,
                 overlays=overlays,
                 copy_images=copy_images,
                 review=review,
@@ -97,7 +140,7 @@ def label(
             log.warning("A slow server needs a lower --concurrency.")
         raise
     _report(summary, as_json)
-    if summary.skipped:
+    if summary.skipped or summary.unread_edits:
         raise Exit(labelling.SOME_SKIPPED)
 
 
@@ -128,6 +171,44 @@ def _report(summary: Summary, as_json: bool) -> None:
             f"Images left out until their files return: {summary.left_out:,}. "
             "Their labels stay stored; --prune deletes them."
         )
+    if twice := sum(pair["objects"] for pair in summary.claimed_twice):
+        first = " and ".join(summary.claimed_twice[0]["classes"])
+        log.info(f"Objects that two classes claim: {twice:,}, most by {first}. See --one-label.")
+    _report_corrections(summary)
     log.info(f"Wrote {summary.output}. Check it in {summary.output / 'review.html'}")
     if summary.skipped:
         log.warning(f"Files skipped: {len(summary.skipped):,}. summary.json gives the reasons.")
+
+
+def _report_corrections(summary: Summary) -> None:
+    if summary.corrected:
+        log.info(
+            f"Images corrected by hand: {summary.corrected:,}, {summary.edited:,} in this run. "
+            "corrected.txt lists them."
+        )
+    if summary.excluded:
+        log.info(f"Images excluded: {summary.excluded:,}. excluded.txt can bring them back.")
+    for name, fit in summary.suggested_conf.items():
+        if fit["mistakes"] < fit["mistakes_now"]:
+            log.info(
+                f"Suggested threshold for {name}: {fit['conf']:g}. In your corrected images, its "
+                f"mistakes would fall from {fit['mistakes_now']:,} to {fit['mistakes']:,}."
+            )
+    for conflict in summary.conflicts[:_CONFLICTS_SHOWN]:
+        log.warning(f"Warning: two edits disagree in {describe_conflict(conflict)}.")
+    homeless = ", ".join(f"{n:,} {name}" for name, n in summary.objects_without_class.items())
+    for what, count in {
+        "Conflicts between edits: {}. summary.json has both sides": len(summary.conflicts),
+        "Corrected boxes that stay boxes, since the model cannot select them: {}": (
+            summary.boxes_without_masks
+        ),
+        "Corrected objects left out until their class is listed: {}": homeless,
+        "Images whose corrections are stored until their picture returns: {}": (
+            summary.corrections_waiting
+        ),
+        "Edits that could not be used: {}. summary.json gives the reasons": len(
+            summary.unread_edits
+        ),
+    }.items():
+        if count:
+            log.warning(f"{what.format(count)}.")

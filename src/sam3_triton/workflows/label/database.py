@@ -45,10 +45,18 @@ class Database:
 
     @contextmanager
     def transaction(self) -> Iterator[None]:
-        with self._lock, self._connection:  # which rolls back on an error
-            self.ask("BEGIN")
-            yield
-            self.ask("COMMIT")
+        with self._lock:
+            if self._connection.in_transaction:
+                yield
+                return
+            with self._connection:  # which rolls back on an error
+                self.ask("BEGIN")
+                yield
+                self.ask("COMMIT")
+
+    def sync(self) -> None:
+        """What is committed will now outlast a power cut."""
+        self.ask("PRAGMA wal_checkpoint(FULL)")
 
     def fact(self, key: str) -> Any:
         rows = self.ask("SELECT value FROM facts WHERE key = ?", key)

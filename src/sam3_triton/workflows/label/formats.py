@@ -4,8 +4,6 @@ import logging
 import os
 import posixpath
 import re
-import shutil
-import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, BinaryIO, Literal
@@ -20,7 +18,8 @@ from sam3_triton.detections import Detections
 from sam3_triton.errors import InvalidImage, InvalidInput
 from sam3_triton.masks import brush, polygons
 from sam3_triton.masks.spans import Spans
-from sam3_triton.workflows.label.layout import YOLO_IMAGES, YOLO_LABELS
+from sam3_triton.workflows.label.labelled import Labelled
+from sam3_triton.workflows.label.layout import SPLITS, YOLO_IMAGES, YOLO_LABELS
 from sam3_triton.workflows.label.store import Entry, Store
 from sam3_triton.workflows.label.writer import (
     Add,
@@ -28,14 +27,18 @@ from sam3_triton.workflows.label.writer import (
     Fill,
     Item,
     JsonList,
+    Spool,
     Writer,
     saving,
+    spooling,
     to_json,
 )
 
 log = logging.getLogger(__name__)
 
-CocoImage = tuple[Entry, dict[str, Any], list[tuple[dict[str, Any], bytes]]]  # objects, with masks
+CocoImage = tuple[Item, dict[str, Any], list[tuple[dict[str, Any], bytes]]]  # objects, with masks
+BOXES, POLYGONS = "_box_lines", "_polygon_lines"  # in the stamps of YOLO's labels
+_CORRECTED = {"corrected": True}
 
 # Readers turn corners into pixel indexes, some by rounding (supervision) and some by truncating
 # (Ultralytics). From a little before a pixel's centre, both arrive at that pixel.
@@ -60,46 +63,74 @@ class Coco(Writer):
     targets = ("annotations.json",)
 
     def prepare(self, item: Item) -> CocoImage:
-        found = item.labelled.found
+        labelled, (width, height) = item.labelled, item.labelled.size
         name = self.place_image(item)
         objects = []
-        for row, counts in enumerate(found.rles or ()):
-            left, top, right, bottom = (round(side, 2) for side in found.boxes[row].tolist())
+        for index, thing in zip(labelled.indexes, labelled.things, strict=True):
+            left, top, right, bottom = (round(side, 2) for side in thing.box)
             annotation = {
-                "category_id": int(found.prompt_indexes[row]) + 1,
+                "category_id": index + 1,
                 "bbox": [left, top, round(right - left, 2), round(bottom - top, 2)],
-                "area": item.labelled.areas[row],
+                "area": thing.area,
                 "iscrowd": 0,
-                "score": round(float(found.scores[row]), 6),
+                "score": round(thing.score, 6),
+                **(_CORRECTED if thing.source else {}),
             }
-            objects.append((annotation, self._segmentation(counts, found.height, found.width)))
-        size = {"width": found.width, "height": found.height}
-        return item.entry, {"id": item.entry.id, "file_name": name, **size}, objects
+            mask = self._segmentation(thing.mask, height, width) if thing.mask else b"[]"
+            objects.append((annotation, mask))
+        image = {"id": item.entry.id, "file_name": name, "width": width, "height": height}
+        return item, image | (_CORRECTED if labelled.corrected else {}), objects
 
     @contextmanager
     def collect(self, store: Store) -> Iterator[Add]:
-        info = {"description": f"Model-labelled by sam3-triton with {self.dataset.model}"}
-        about = {"info": info, "licenses": [], "categories": self.dataset.categories}
-        with (
-            self.writing(store, "annotations.json") as file,
-            tempfile.TemporaryFile(dir=store.database.folder) as spool,
-        ):
-            annotations, images = JsonList(file), JsonList(spool)
+        names: dict[Entry, str] = {}
+        with spooling(store) as images, spooling(store) as for_splits:
 
             def add(prepared: CocoImage) -> None:
-                entry, image, objects = prepared
-                images.add(to_json(image))
-                first = store.number_objects(entry, len(objects))
-                for number, (annotation, segmentation) in enumerate(objects, first):
-                    ids = {"id": number, "image_id": entry.id}
-                    head = to_json(ids | annotation)[:-1]
-                    annotations.add(head, b',"segmentation":', segmentation, b"}")
+                item, image, objects = prepared
+                entry, things = item.entry, item.labelled.things
+                names[entry] = image["file_name"]
+                images.add(entry, to_json(image))
+                # Every candidate has its id, so that no threshold changes another object's.
+                keys = (thing.key for thing in (*item.labelled.candidates, *things))
+                numbers, lines = store.number_objects(entry, keys), []
+                for thing, (annotation, segmentation) in zip(things, objects, strict=True):
+                    head = to_json({"id": numbers[thing.key], "image_id": entry.id} | annotation)
+                    annotations.add(*(line := (head[:-1], b',"segmentation":', segmentation, b"}")))
+                    lines.append(line)
+                if self.dataset.is_split and lines:
+                    for_splits.add(entry, b",\n".join(map(b"".join, lines)))
 
+            with self._file(store, "annotations.json", images) as annotations:
+                yield add
+            # By which an edit is read: images may have been renamed by then.
+            listed = {name: (x.id, x.version, x.split) for x, name in names.items()}
+            store.database.set_fact("listed", {"run": store.written.run, "images": listed})
+            used = {entry.split for entry in names} if self.dataset.is_split else set()
+            for split in filter(used.__contains__, SPLITS):
+                with self._file(store, f"{split}.json", images, split) as own:
+                    for entry, data in for_splits:
+                        if entry.split == split:
+                            own.add(data)
+
+    @contextmanager
+    def _file(
+        self, store: Store, path: str, images: Spool, split: str | None = None
+    ) -> Iterator[JsonList]:
+        """Yields its list of annotations."""
+        info = {
+            "description": f"Model-labelled by sam3-triton with {self.dataset.model}",
+            "settings": self.dataset.settings,
+        }
+        about = {"info": info, "licenses": [], "categories": self.dataset.categories}
+        with self.writing(store, path) as file:
             file.write(to_json(about)[:-1] + b',\n"annotations":[')
-            yield add
+            yield JsonList(file)
             file.write(b'\n],\n"images":[')
-            spool.seek(0)
-            shutil.copyfileobj(spool, file)
+            listed = JsonList(file)
+            for entry, image in images:
+                if split in (None, entry.split):
+                    listed.add(image)
             file.write(b"\n]}\n")
 
     def _segmentation(self, counts: str, height: int, width: int) -> bytes:
@@ -121,14 +152,17 @@ class Yolo(Writer):
     targets = ("data.yaml", "images", "labels")
 
     def prepare(self, item: Item) -> Entry:
-        lines = _polygon_lines if self.dataset.format == "yolo-seg" else _box_lines
+        as_polygons = self.dataset.format == "yolo-seg"
+        lines = _polygon_lines if as_polygons else _box_lines
 
         def fill(file: BinaryIO) -> None:
             file.writelines(map(str.encode, lines(item.labelled.found)))
 
         # A copy, never a link: Ultralytics saves over a JPEG that it takes for damaged.
         self.copy_upright(item, YOLO_IMAGES)
-        self.write(item, YOLO_LABELS, lambda: (".txt", fill), variant=lines.__name__)
+        self.write(
+            item, YOLO_LABELS, lambda: (".txt", fill), yolo_variant(item.labelled, as_polygons)
+        )
         return item.entry
 
     @contextmanager
@@ -149,6 +183,12 @@ class Yolo(Writer):
         }
         with self.writing(store, "data.yaml") as file:
             file.write(yaml.safe_dump(description, sort_keys=False, allow_unicode=True).encode())
+
+
+def yolo_variant(labelled: Labelled | None, as_polygons: bool) -> str:
+    """What a label file is made from. None is for one that must be written again."""
+    digest = labelled.digest(boxes=not as_polygons, masks=as_polygons) if labelled else "?"
+    return f"{POLYGONS if as_polygons else BOXES} {digest}"
 
 
 def _box_lines(found: Detections) -> Iterator[str]:
@@ -188,25 +228,32 @@ class LabelStudio(Writer):
         self._as_masks = dataset.format == "label-studio"
         self._tag = "BrushLabels" if self._as_masks else "RectangleLabels"
 
-    def prepare(self, item: Item) -> bytes:
-        found = item.labelled.found
+    def prepare(self, item: Item) -> tuple[Entry, bytes]:
+        found, is_corrected = item.labelled.found, item.labelled.corrected
         folder = "images" if self.dataset.copy_images else self.dataset.folder.name
         path = posixpath.normpath(posixpath.join(folder, self.place_image(item)))
         address = _LOCAL_FILES + quote(os.fsencode(path))
         prediction: dict[str, Any] = {
-            "model_version": self.dataset.model,
+            "model_version": "corrected" if is_corrected else self.dataset.model,
             "result": [self._region(found, row) for row in range(len(found))],
         }
         if len(found):  # sorting tasks by it puts the least confident first
             prediction["score"] = round(float(found.scores.min()), 6)
-        return to_json({"data": {"image": address}, "predictions": [prediction]})
+        # It comes back in the export, and says which picture and labels the person was given.
+        origin = f"{item.entry.picture} {self.dataset.settings}{' corrected' * is_corrected}"
+        task = {"data": {"image": address, "sam3": origin}, "predictions": [prediction]}
+        return item.entry, to_json(task)
 
     @contextmanager
     def collect(self, store: Store) -> Iterator[Add]:
-        with self.writing(store, "tasks.json") as file:
-            file.write(b"[")
-            yield JsonList(file).add
-            file.write(b"\n]\n")
+        with spooling(store) as spool:
+            yield lambda prepared: spool.add(*prepared)
+            with self.writing(store, "tasks.json") as file:
+                file.write(b"[")
+                tasks = JsonList(file)
+                for entry, task in spool:
+                    tasks.add(task.replace(b'"sam3":', self.split_of(entry) + b'"sam3":', 1))
+                file.write(b"\n]\n")
         with self.writing(store, "label_config.xml") as file:
             file.write(self._interface())
 
@@ -249,27 +296,42 @@ class PngMasks(Writer):
     kinds = (*Writer.kinds, "masks", "instances")
     targets = ("masks.json", "masks", "instances")
 
-    def prepare(self, item: Item) -> bytes:
-        found = item.labelled.found
+    def prepare(self, item: Item) -> tuple[Entry, bytes]:
+        labelled, found = item.labelled, item.labelled.found
         if len(found) >= 2**16:
             raise InvalidImage(f"it has {len(found):,} objects; a PNG can number {2**16 - 1:,}")
         name = self.place_image(item)
+        variant = map_variant(labelled)
         paths = {
-            "mask": self.write(item, "masks", lambda: saving(_class_map(found), ".png")),
-            "instances": self.write(item, "instances", lambda: saving(_object_map(found), ".png")),
+            "mask": self.write(item, "masks", lambda: saving(_class_map(found), ".png"), variant),
+            "instances": self.write(
+                item, "instances", lambda: saving(_object_map(found), ".png"), variant
+            ),
         }
         objects = [
-            {"id": row + 1, "class_id": int(index) + 1, "score": round(float(found.scores[row]), 6)}
-            for row, index in enumerate(found.prompt_indexes)
+            {"id": row + 1, "class_id": labelled.indexes[row] + 1, "score": round(thing.score, 6)}
+            | (_CORRECTED if thing.source else {})
+            for row, thing in enumerate(labelled.things)
         ]
-        return to_json({"file_name": name, **paths, "objects": objects})
+        marks = _CORRECTED if labelled.corrected else {}
+        return item.entry, to_json({"file_name": name, **paths, **marks, "objects": objects})
 
     @contextmanager
     def collect(self, store: Store) -> Iterator[Add]:
-        with self.writing(store, "masks.json") as file:
-            file.write(b'{"version":1,"classes":%b,\n"images":[' % to_json(self.dataset.categories))
-            yield JsonList(file).add
-            file.write(b"\n]}\n")
+        with spooling(store) as spool:
+            yield lambda prepared: spool.add(*prepared)
+            with self.writing(store, "masks.json") as file:
+                classes = to_json(self.dataset.categories)
+                file.write(b'{"version":1,"classes":%b,\n"images":[' % classes)
+                images = JsonList(file)
+                for entry, image in spool:
+                    images.add(b"{", self.split_of(entry), image[1:])
+                file.write(b"\n]}\n")
+
+
+def map_variant(labelled: Labelled) -> str:
+    """What an image's two PNG files are made from."""
+    return labelled.digest(masks=True, more=len(labelled.recipe.names) < 256)
 
 
 class Overlays(Writer):
@@ -281,26 +343,31 @@ class Overlays(Writer):
         def make() -> tuple[str, Fill]:
             return saving(draw.draw(item.picture(), item.labelled.found, in_place=True), ".jpg")
 
-        self.write(item, "overlays", make)
+        found = item.labelled.found
+        variant = item.labelled.digest(True, True, (found.labels, found.scores.tobytes()))
+        self.write(item, "overlays", make, variant)
 
 
-def _painted(found: Detections, values: Any, dtype: type) -> Image.Image:
+def painted(found: Detections, values: Any, dtype: type) -> Any:
+    """An array with each object's value in its pixels."""
     pixels: Any = np.zeros((found.height, found.width), dtype)
     for row, counts in reversed(list(enumerate(found.rles or ()))):  # the best lie on top
         mask = Spans.from_rle(counts, found.height)
         if bounds := mask.bounds:
             left, top, right, bottom = bounds
             pixels[top:bottom, left:right][mask.painted(bounds)] = values[row]
-    return Image.fromarray(pixels)
+    return pixels
 
 
 def _object_map(found: Detections) -> Image.Image:
-    return _painted(found, range(1, len(found) + 1), np.uint16)
+    return Image.fromarray(painted(found, range(1, len(found) + 1), np.uint16))
 
 
 def _class_map(found: Detections) -> Image.Image:
     count = len(found.prompt_labels)
-    picture = _painted(found, found.prompt_indexes + 1, np.uint8 if count < 256 else np.uint16)
+    picture = Image.fromarray(
+        painted(found, found.prompt_indexes + 1, np.uint8 if count < 256 else np.uint16)
+    )
     if count < 256:  # as in Pascal VOC: numbers to a program, colours to a person
         picture.putpalette([0, 0, 0, *(part for n in range(255) for part in draw.colour(n))])
     return picture

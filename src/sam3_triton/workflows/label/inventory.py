@@ -9,6 +9,7 @@ from pathlib import Path
 from sam3_triton.errors import InvalidImage
 from sam3_triton.workflows.label import layout, sources, splits
 from sam3_triton.workflows.label.darkroom import Darkroom
+from sam3_triton.workflows.label.frames import Frames
 from sam3_triton.workflows.label.labeller import Labeller
 from sam3_triton.workflows.label.sources import Page, Source
 from sam3_triton.workflows.label.store import Entry, Store
@@ -30,6 +31,7 @@ class Inventory:
     store: Store
     labeller: Labeller  # for its threads
     darkroom: Darkroom
+    frames: Frames
 
     def __post_init__(self) -> None:
         self.entries = self.store.entries()  # by id; those with a stamp have a file today
@@ -37,15 +39,33 @@ class Inventory:
         self._reader = sources.Reader()
         self._unplaced: list[Entry] = []
 
-    def survey(self, names: Sequence[str], compare: bool) -> tuple[list[Source], dict[str, str]]:
-        """Today's images, and why any file cannot be read. `compare` finds identical pictures."""
+    def survey(
+        self, names: Sequence[str], compare: bool, corrected: Collection[int] = ()
+    ) -> tuple[list[Source], dict[str, str]]:
+        """Today's images, and why any file cannot be read.
+
+        `compare` finds identical pictures. Frames that are `corrected` stay among the samples.
+        """
         compare = compare or any(entry.pixels for entry in self.entries)
         known = defaultdict(list)
         for entry in self.entries:
             known[entry.name, entry.stamp].append(entry.as_source())
+        wanted = defaultdict(set)
+        for sign, entries in ((1, self.entries), (-1, self.store.entries("shelf"))):
+            for entry in (entry for entry in entries if sign * entry.id in corrected):
+                wanted[entry.name].add(entry.page)
+
+        def sample(name: str) -> list[Source]:
+            stamp = self.frames.stamp(self.folder / name)
+            saved = known.get((name, stamp))
+            if saved and all(self.frames.file(name, stamp, one.page).exists() for one in saved):
+                return saved
+            return self.frames.sample(self.folder / name, name, stamp, wanted.get(name, ()))
 
         def look(name: str) -> list[Source] | str:
             try:
+                if layout.is_video(name):
+                    return sample(name)
                 stamp = sources.stamp_of(self.folder / name)
                 if (name, stamp) in known:
                     return known[name, stamp]
@@ -65,6 +85,7 @@ class Inventory:
                     unreadable[name] = result
                 else:
                     found += result
+        self.frames.keep_only(source for source in found if layout.is_video(source.name))
         if compare:
             found = self._identify(found, ())
             identities = {s.pixels or "" for s in found} | {e.pixels or "" for e in self.entries}
@@ -88,13 +109,25 @@ class Inventory:
             present = set(pairs.values())
             for entry in self.entries:
                 entry.stamp = entry.stamp if entry in present else ""
-            for source in found:
-                if (matched := pairs.get(source)) is None:
-                    self.entries.append(self.store.add(source))
-                else:
-                    matched.follow(source)
+            new = {source: self.store.add(source) for source in found if source not in pairs}
+            for source, entry in pairs.items():
+                entry.follow(source)
+            self.entries += new.values()
+            returned: dict[Source, Entry] = {}
+            shelved = self.store.entries("shelf")
+            for key in _SAME_PICTURE if shelved else ():
+                shelved = _pair(shelved, list(new), key, returned)
+            for source, entry in returned.items():
+                self.store.unshelve(entry, new[source])
             self._save()
-        self._forget([entry for entry in self.entries if not entry.stamp and not entry.version])
+        videos = {(x.name, x.content) for x in found if layout.is_video(x.name)}
+        self._forget(  # a frame of a video that is here is only no longer sampled
+            [
+                x
+                for x in self.entries
+                if not x.stamp and (not x.version or (x.name, x.content) in videos)
+            ]
+        )
 
     def prune(self, unreadable: Collection[str]) -> int:
         """Forget the images whose file is gone. One that only cannot be read is not gone."""
@@ -107,26 +140,31 @@ class Inventory:
         self._forget(gone)
         return len(gone)
 
-    def split(self, share: float | None) -> None:
+    def follow_moves(self) -> None:
+        together = splits.stored(self.store.database).together
+        with self.store.database.transaction():
+            if splits.follow_moves(self.entries, together, self.store.written):
+                self._save()
+
+    def split(self, asked: splits.Plan) -> bool:
+        """Returns whether any image is held out, or is meant to be."""
         database = self.store.database
         self._unplaced = [entry for entry in self.entries if not entry.split]
-        usable = [entry for entry in self.entries if entry.stamp or self.copy_of(entry)]
+        usable = [x for x in self.entries if not x.excluded and (x.stamp or self.copy_of(x))]
         with database.transaction():
-            splits.follow_moves(splits.twins(self.entries), self.store.written)
-            groups = splits.twins(usable)
-            splits.follow_namesakes(groups)
-            share = splits.assign(groups, share, database.fact("share"))
-            database.set_fact("share", share)
+            plan = splits.assign(usable, asked, splits.stored(database))
+            splits.keep(database, plan)
             self._save()
+        return bool(plan.val or plan.test) or any(entry.split != "train" for entry in usable)
 
     def split_again(self, exported: Collection[Entry]) -> bool:
         """New images that could not be labelled must not stand in for the held-out ones."""
-        if all(entry in exported for entry in self._unplaced if entry.split == "val"):
+        if all(entry in exported for entry in self._unplaced if entry.split in ("val", "test")):
             return False
         for entry in self._unplaced:
             entry.split = None
         with self.store.database.transaction():
-            splits.assign(splits.twins(exported), None, self.store.database.fact("share"))
+            splits.assign(exported, splits.Plan(), splits.stored(self.store.database))
             self._save()
         return True
 
@@ -146,6 +184,8 @@ class Inventory:
         return self.store.written.copy_of(entry.id, entry.version)
 
     def read(self, image: Entry | Source, copy: Path | None = None) -> Page:
+        if not copy and layout.is_video(image.name):
+            copy = self.frames.file(image.name, image.stamp, image.page)
         if copy:
             return self._reader.pages(copy, sources.stamp_of(copy))[0]
         return self._reader.pages(self.folder / image.name, image.stamp)[image.page]

@@ -1,10 +1,10 @@
-"""Asking the model about many files at once, and turning prompts' answers into classes' objects."""
+"""Asking the model about many files at once."""
 
 import hashlib
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from sam3_triton import images
 from sam3_triton.detections import Detections
 from sam3_triton.errors import (
     InvalidImage,
@@ -22,9 +23,16 @@ from sam3_triton.errors import (
     ServerUnavailable,
 )
 from sam3_triton.limits import Limits
+from sam3_triton.masks.spans import Spans
+from sam3_triton.prompts import Box, Prompt
 from sam3_triton.request import DetectRequest, ModelInfo, Segmenter
 from sam3_triton.workflows.classes import Classes
-from sam3_triton.workflows.tiles import check_tile, segment_tiled
+from sam3_triton.workflows.label.candidates import FLOOR, Answer
+from sam3_triton.workflows.label.labelled import Labelled
+from sam3_triton.workflows.label.recipe import Recipe, phrase_of
+from sam3_triton.workflows.label.things import Corners
+from sam3_triton.workflows.shapes import Size
+from sam3_triton.workflows.tiles import ask_views, check_tile, count_tiles, tile_rects
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -34,6 +42,7 @@ PATIENCE = 30.0  # seconds to wait for a server that goes away in the middle of 
 # For files decoded here. These are the user's own, and aerial images pass a server's limits.
 LOCAL_LIMITS = Limits(max_bytes=1_000_000_000, max_pixels=1_000_000_000)
 _FAILURES_IN_A_ROW = 20  # then the fault is the server's, not the images'
+_OUTLINED_AT_ONCE = 32
 _TILED_AT_ONCE = 3  # each is decoded here, and sends many requests itself
 
 
@@ -55,7 +64,7 @@ class Criteria:
             check_tile(self.tile)
 
     def describe(self, model: ModelInfo) -> dict[str, Any]:
-        """As JSON. Results belong together only where this is equal."""
+        """As JSON."""
         prompts = []
         for entry, prompt in zip(
             self.classes.entries, self.classes.prompts(self.conf), strict=True
@@ -81,14 +90,14 @@ class Labeller:
         check_whole("concurrency", concurrency, 1, 256)
         self.segmenter, self.settings = segmenter, settings
         self._threads = min(concurrency, _TILED_AT_ONCE) if settings.tile else concurrency
-        classes = settings.classes
-        self._prompts = classes.prompts(settings.conf)
-        self._names = classes.names
-        self._class_of = np.array([self._names.index(e.name) for e in classes.entries], np.int32)
         self._stopping = threading.Event()
         self._failures = 0
         self._was_away = False
         self.model = self.segmenter.info()
+        self.described = settings.describe(self.model)
+        self._recipe = Recipe(self.described)
+        phrases = map(phrase_of, self.described["prompts"])
+        self._prompts = dict(zip(phrases, settings.classes.prompts(settings.conf), strict=True))
 
     @contextmanager
     def map(self, job: Callable[[T], R], items: Iterable[T]) -> Iterator[Iterator[R]]:
@@ -112,25 +121,65 @@ class Labeller:
             self._stopping.clear()
 
     def label(self, data: bytes) -> Detections:
-        """The objects in a file's bytes, with classes in the place of prompts.
+        """The objects in a file's bytes, with classes in the place of prompts."""
+        recipe, answer = self._recipe, self.ask(data, list(self._prompts), floor=1)
+        found = Labelled(recipe, answer.size, recipe.choose(answer)).found
+        return replace(found, warnings=recipe.warnings(answer))
+
+    def ask(
+        self, data: bytes, phrases: Sequence[str], floor: float = FLOOR, in_full: bool = False
+    ) -> Answer:
+        """These phrases' candidates, down to `floor` or to their threshold if that is lower.
 
         `InvalidImage` says that this file cannot be labelled, and that the others can.
         """
+        asked = {text: self._prompts[text] for text in phrases}
+        # With next to no threshold, only the count keeps every query's mask from being sent.
+        counts = all((prompt.conf or 0) < floor for prompt in asked.values())
+        most = self._recipe.most if counts and not (in_full or self._recipe.filters) else None
+        asked = {text: replace(p, conf=min(p.conf or 0, floor)) for text, p in asked.items()}
         try:
-            found = self._ask_patiently(data)
+            size, views = self._patiently(lambda: self._look(data, list(asked.values()), most))
         except InvalidPrompt as error:
-            raise self.settings.classes.locate(error) from None
-        except ServerError as error:
-            self._failures += 1
-            if self._failures >= _FAILURES_IN_A_ROW:
-                raise
-            raise InvalidImage(str(error)) from None
-        self._failures = 0
-        if self.settings.min_area:
-            found = found[found.areas >= self.settings.min_area]
-        return self._by_class(found)[: self.settings.max_detections]
+            listed = [phrase_of(prompt) for prompt in self.described["prompts"]]
+            number = listed.index(phrases[error.number - 1]) + 1
+            message = str(error).replace(f"prompt {error.number}", f"prompt {number}", 1)
+            raise self.settings.classes.locate(InvalidPrompt(message, number)) from None
+        return Answer.of(size, asked, views, most)
 
-    def _ask_patiently(self, data: bytes) -> Detections:
+    def outline(self, data: bytes, size: Size, boxes: Sequence[Corners]) -> list[str]:
+        """The mask of the object in each box."""
+        tile, masks = self.settings.tile, list[str]()
+        if tile is None or max(size) <= tile:
+            for first in range(0, len(boxes), _OUTLINED_AT_ONCE):
+                masks += self._select(data, boxes[first : first + _OUTLINED_AT_ONCE])
+            return masks
+        picture = images.decode(data, LOCAL_LIMITS)
+        for box in boxes:  # at the scale of a tile, where the box fits into one
+            low, high = np.floor(box[:2]), np.ceil(box[2:])
+            sides = np.minimum(max(tile, *(high - low) * 1.5), size).astype(int)
+            left, top = ((low + high - sides) // 2).clip(0, size - sides).astype(int).tolist()
+            crop = picture.crop((left, top, left + int(sides[0]), top + int(sides[1])))
+            (counts,) = self._select(crop, [tuple(np.subtract(box, (left, top) * 2))])
+            masks.append(Spans.from_rle(counts, crop.height).moved(left, top).to_rle(*size[::-1]))
+        return masks
+
+    def _select(self, image: images.ImageLike, boxes: Sequence[Corners]) -> list[str]:
+        objects = [[Box(x, y, right - x, bottom - y)] for x, y, right, bottom in boxes]
+        return list(self._patiently(lambda: self.segmenter.select(image, objects)).rles or ())
+
+    def _look(
+        self, data: bytes, prompts: list[Prompt], most: int | None
+    ) -> tuple[Size, list[Detections]]:
+        tile = self.settings.tile
+        if tile is None or count_tiles(data, tile, LOCAL_LIMITS) == 1:
+            found = self.segmenter.segment(data, prompts, one_label=False, max_detections=most)
+            return (found.width, found.height), [found]
+        picture = images.decode(data, LOCAL_LIMITS)
+        rects = tile_rects(*picture.size, tile)
+        return picture.size, ask_views(self.segmenter, picture, rects, prompts, prompts, {})
+
+    def _patiently(self, ask: Callable[[], R]) -> R:
         deadline = None
         while True:
             try:
@@ -138,42 +187,20 @@ class Labeller:
                     if _identity(self.segmenter.info()) != _identity(self.model):
                         raise InvalidInput("the server came back with another model")
                     self._was_away = False
-                return self._ask(data)
+                answer = ask()
             except ServerUnavailable:
                 self._was_away = True
                 deadline = deadline or time.monotonic() + PATIENCE
                 if time.monotonic() > deadline or self._stopping.wait(0.5):
                     raise
-
-    def _ask(self, data: bytes) -> Detections:
-        settings = self.settings
-        drops_some_here = settings.min_area or len(self._names) < len(self._prompts)
-        options: dict[str, Any] = {
-            "one_label": settings.one_label,
-            "max_detections": None if drops_some_here else settings.max_detections,
-        }
-        if settings.tile is None:
-            return self.segmenter.segment(data, self._prompts, **options)
-        return segment_tiled(
-            self.segmenter, data, self._prompts, settings.tile, limits=LOCAL_LIMITS, **options
-        )
-
-    def _by_class(self, found: Detections) -> Detections:
-        """An object that two phrases of one class both find counts once."""
-        rows = []
-        for index in range(len(self._names)):
-            own = np.flatnonzero(self._class_of[found.prompt_indexes] == index)
-            several_phrases = len(set(found.prompt_indexes[own].tolist())) > 1
-            rows += own[found[own].distinct_rows()].tolist() if several_phrases else own.tolist()
-        found = found[np.array(sorted(rows), int)]
-        best_scores = np.zeros(len(self._names), np.float32)
-        np.maximum.at(best_scores, self._class_of, found.best_scores)
-        return replace(
-            found,
-            prompt_indexes=self._class_of[found.prompt_indexes],
-            prompt_labels=self._names,
-            best_scores=best_scores,
-        )
+            except ServerError as error:
+                self._failures += 1
+                if self._failures >= _FAILURES_IN_A_ROW:
+                    raise
+                raise InvalidImage(str(error)) from None
+            else:
+                self._failures = 0
+                return answer
 
 
 def check_whole(name: str, value: int, least: int, most: float = float("inf")) -> None:

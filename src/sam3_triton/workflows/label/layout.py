@@ -7,12 +7,18 @@ from collections import Counter
 from collections.abc import Iterable
 
 # An image has at most one file of each kind. A kind is its folder, with a prefix if it is YOLO's.
-FOLDERS = ("images", "pages", "labels", "masks", "instances", "overlays")
+FOLDERS = ("images", "pages", "frames", "labels", "masks", "instances", "overlays")
 YOLO_IMAGES, YOLO_LABELS = "yolo-images", "yolo-labels"
-COPIES = ("images", "pages", YOLO_IMAGES)
+COPIES = ("images", "pages", "frames", YOLO_IMAGES)
+LABELS = ("masks", "instances", YOLO_LABELS)
 KINDS = (*FOLDERS, YOLO_IMAGES, YOLO_LABELS)
 SPLITS = ("train", "val", "test")
+VIDEOS = (".mp4", ".m4v", ".mov", ".mkv", ".webm", ".avi", ".mpg", ".mpeg", ".mts", ".m2ts", ".wmv")
 _LONGEST_STEM = 200  # bytes; file systems allow 255
+
+
+def is_video(name: str) -> bool:
+    return name.lower().endswith(VIDEOS)
 
 
 def is_run_folder(name: str) -> bool:
@@ -33,7 +39,10 @@ def stems(images: Iterable[tuple[int, str, int]]) -> dict[int, str]:
     """
     ids: dict[str, int] = {}
     for number, name, page in images:
-        name = _tagged(name, f"page{page + 1}") if page else name
+        if is_video(name):
+            name = _tagged(name, f"frame{page:06}")
+        elif page:
+            name = _tagged(name, f"page{page + 1}")
         while name in ids:
             name = _tagged(name, number)
         ids[name] = number

@@ -1,30 +1,33 @@
-"""What a run reports: its numbers, and a page to review whose cost does not grow with the run."""
+"""The page to review, whose cost does not grow with the run."""
 
 import base64
-import bisect
 import io
+import json
 from collections import Counter
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from html import escape
-from operator import itemgetter
-from pathlib import Path
-from typing import Any
+from itertools import pairwise
 
 import numpy as np
-from PIL import Image
+from PIL import Image, ImageDraw
 
 from sam3_triton import draw
 from sam3_triton.detections import Detections
 from sam3_triton.errors import InvalidImage
 from sam3_triton.masks import rle
+from sam3_triton.workflows.label.labelled import Labelled
 from sam3_triton.workflows.label.sources import Page
-from sam3_triton.workflows.label.store import Entry
+from sam3_triton.workflows.label.summary import Summary, describe_conflict
+from sam3_triton.workflows.label.tally import STEPS, Doubt, Tally, doubts
+from sam3_triton.workflows.label.things import Thing
 
 IMAGES = 48
 _SIDE = 512  # of a thumbnail
 _MASK_BYTES = 250_000  # painted on one thumbnail: some hundreds of ordinary masks
-_LISTED = 200  # skipped files; summary.json has them all
+_LISTED = 200  # lines of each list; summary.json has them all
+_MISSES = 3  # drawn on one thumbnail
+_BAR = 4  # steps of the scores in one bar
 _STYLE = """
 :root { color-scheme: light dark; font: 15px/1.4 system-ui, sans-serif }
 body { margin: 1.5rem auto; padding: 0 1rem; max-width: 110rem; overflow-wrap: anywhere }
@@ -36,130 +39,128 @@ i { display: inline-block; width: .8em; height: .8em; margin-right: .5em; border
 figure { margin: 0; border: 1px solid #8884; border-radius: 6px; overflow: hidden }
 img { display: block; width: 100%; aspect-ratio: 4 / 3; object-fit: contain; background: #8882 }
 figcaption { padding: .5rem .7rem }
+svg { display: block; width: 15rem; height: 2.4rem; background: #8881 }
+td:first-child { overflow-wrap: anywhere }
+.wide { overflow-x: auto; overflow-wrap: normal; margin-bottom: 1rem }
+select { font: inherit; max-width: 100% }
 figcaption span { display: block; opacity: .8 }
 """  # noqa: E501
+_SCRIPT = """
+const choice = document.querySelector("select");
+choice.onchange = () => {
+  for (const card of document.querySelectorAll("figure")) {
+    const margin = JSON.parse(card.dataset.margins)[choice.value];
+    card.hidden = choice.value !== "" && margin === undefined;
+    card.style.order = margin ?? "";
+  }
+};
+"""
 
 
-@dataclass
-class Summary:
-    output: Path
-    settings: dict[str, Any]
-    objects: dict[str, int]  # for each class
-    images_with: dict[str, int]  # for each class, the images that have one
-    images: int = 0  # in the output, those from earlier runs included
-    empty: int = 0  # images with no objects
-    resumed: int = 0  # images whose answer an earlier run had kept
-    kept_without_source: int = 0  # images in the output whose file is gone: their copy serves
-    left_out: int = 0  # labelled images that have no file to refer to, until it returns
-    pruned: int = 0
-    splits: dict[str, int] = field(default_factory=dict)  # YOLO's, and their images
-    ignored: dict[str, str] = field(default_factory=dict)  # why the walk passed each over
-    skipped: dict[str, str] = field(default_factory=dict)  # each file's reason
-    warnings: Counter[str] = field(default_factory=Counter)  # how many images had each
-    seconds: float = 0.0
-
-    def add(self, found: Detections) -> None:
-        self.images += 1
-        self.empty += not len(found)
-        self.warnings.update(list(dict.fromkeys(found.warnings)))
-        for name, count in Counter(found.labels).items():
-            self.objects[name] += count
-            self.images_with[name] += 1
-
-    def to_dict(self) -> dict[str, Any]:
-        """What summary.json holds. It is the same whether or not the run was interrupted."""
-        return {
-            "version": 1,
-            "images": self.images,
-            "empty": self.empty,
-            "kept_without_source": self.kept_without_source,
-            "left_out": self.left_out,
-            "splits": self.splits,
-            "classes": {
-                name: {"objects": count, "images": self.images_with[name]}
-                for name, count in self.objects.items()
-            },
-            "skipped": self.skipped,
-            "ignored": self.ignored,
-            "warnings": dict(self.warnings),
-            "settings": self.settings,
-        }
-
-
-class Shortlist:
-    """The images with the lowest-scoring objects, and the empty ones that came closest."""
-
-    def __init__(self, size: int) -> None:
-        self._size = size
-        self._unsure: list[tuple[float, Entry]] = []
-        self._empty: list[tuple[float, Entry]] = []
-
-    def add(self, entry: Entry, found: Detections) -> None:
-        if len(found):
-            bisect.insort(self._unsure, (float(found.scores.min()), entry), key=itemgetter(0))
-            del self._unsure[self._size :]
-        else:
-            bisect.insort(self._empty, (-float(found.best_scores.max()), entry), key=itemgetter(0))
-            del self._empty[(self._size + 3) // 4 :]
-
-    @property
-    def unsure(self) -> list[Entry]:
-        return [entry for _, entry in self._unsure]
-
-    @property
-    def empty(self) -> list[Entry]:
-        return [entry for _, entry in self._empty]
-
-
-def card(name: str, read: Callable[[], Page], found: Detections) -> str:
+def card(name: str, read: Callable[[], Page], labelled: Labelled) -> str:
+    found, recipe, unsure = labelled.found, labelled.recipe, doubts(labelled)
+    weakest = next((one.thing for one in unsure if one.is_kept), None)
+    misses = _misses(unsure)
     painted = _affordable(found)
     try:
-        data = base64.b64encode(_thumbnail(read(), found, painted)).decode()
+        row = labelled.things.index(weakest) if weakest else None
+        data = base64.b64encode(_thumbnail(read(), found, painted, row, misses)).decode()
         picture = f'<img alt="{escape(name)}" src="data:image/jpeg;base64,{data}">'
     except InvalidImage as error:
         picture = f"<p>No picture: {escape(str(error))}</p>"
+
+    def scored(thing: Thing) -> str:
+        return f"{recipe.names[recipe.index_of[thing.kind]]} {thing.score:.3f}"
+
+    notes = [f"Near miss: {', '.join(map(scored, misses))}"] if misses else []
+    if weakest:
+        notes.insert(0 if unsure[0].is_kept else 1, f"Lowest score: {scored(weakest)}")
+    margins = {recipe.index_of[x.thing.kind]: round(1000 * x.margin) for x in reversed(unsure)}
     if len(found):
-        row = int(found.scores.argmin())
-        notes = [
-            f"Lowest score: {found.labels[row]} {found.scores[row]:.3f}",
-            ", ".join(f"{count} {label}" for label, count in Counter(found.labels).most_common()),
-        ]
-    else:
-        index = int(found.best_scores.argmax())
-        notes = [f"Best score: {found.prompt_labels[index]} {found.best_scores[index]:.3f}"]
+        notes.append(", ".join(f"{n} {label}" for label, n in Counter(found.labels).most_common()))
+    elif labelled.answer and not misses:
+        index = int(np.argmax(best := recipe.best_scores(labelled.answer)))
+        notes.append(f"Best score: {recipe.names[index]} {best[index]:.3f}")
+        margins.setdefault(index, 1000)
     if len(painted) < len(found):
         notes.append(f"Masks drawn: the {len(painted)} least confident. --overlays draws all.")
-    lines = "".join(f"<span>{escape(note)}</span>" for note in [*notes, *found.warnings])
-    return f"<figure>{picture}<figcaption><b>{escape(name)}</b>{lines}</figcaption></figure>\n"
+    if labelled.corrected:
+        notes.append("Corrected before a class was added")
+    lines = "".join(f"<span>{escape(note)}</span>" for note in [*notes, *labelled.warnings])
+    caption = f"<figcaption><b>{escape(name)}</b>{lines}</figcaption>"
+    return f"<figure data-margins='{json.dumps(margins)}'>{picture}{caption}</figure>\n"
 
 
-def page(summary: Summary, unsure: list[str], empty: list[str]) -> bytes:
+def page(summary: Summary, tally: Tally, unsure: list[str], empty: list[str]) -> bytes:
     """`unsure` and `empty` are cards."""
-    rows = "".join(
-        f'<tr><td><i style="background:rgb{draw.colour(index)}"></i>{escape(name)}</td>'
-        f"<td>{count:,}</td><td>{summary.images_with[name]:,}</td></tr>\n"
-        for index, (name, count) in enumerate(summary.objects.items())
+    options = "".join(
+        f'<option value="{index}">{escape(name)}</option>'
+        for index, name in enumerate(summary.objects)
     )
-    skipped = [f"{name}: {reason}" for name, reason in summary.skipped.items()]
+    pairs = [f"{' and '.join(x['classes'])}: {x['objects']:,}" for x in summary.claimed_twice]
+    twice = sum(pair["objects"] for pair in summary.claimed_twice)
     parts = [
         '<!doctype html>\n<html lang="en"><meta charset="utf-8">',
         '<meta name="viewport" content="width=device-width, initial-scale=1">',
         f"<title>Label review</title><style>{_STYLE}</style><h1>Label review</h1>",
-        f"<p>Images: {summary.images:,}. Objects: {sum(summary.objects.values()):,}. ",
-        "These labels come from a model: check them before you train on them. ",
-        "A white frame marks each image's lowest-scoring object.</p>",
-        f"<table><tr><th>Class</th><th>Objects</th><th>Images</th></tr>\n{rows}</table>",
-        _section("Least confident first", unsure, summary.images - summary.empty),
-        _section("Nothing found, closest to a match first", empty, summary.empty),
-        _section(
-            "Skipped",
-            [f"<li>{escape(line)}</li>" for line in skipped[:_LISTED]],
-            len(skipped),
-            "ul",
-        ),
-        "</html>\n",
+        f"<p>Images: {summary.images:,}, of which corrected by hand: {summary.corrected:,}. ",
+        f"Objects: {sum(summary.objects.values()):,}. Claimed by two classes: {twice:,}.<br>",
+        "The rest are model-labelled: check them before you train on them. ",
+        "A white frame marks an image's weakest object, and a dashed one a near miss.</p>",
+        _table(summary, tally),
+        f'<label>Show <select><option value="">all classes</option>{options}</select></label>',
+        _section("Closest to a threshold first", unsure, tally.open_images[0]),
+        _section("Nothing found, closest to a match first", empty, tally.open_images[1]),
+        _list("Pairs of classes that claim the same objects", pairs),
+        _list("Edits that disagree", list(map(describe_conflict, summary.conflicts))),
+        _list("Edits that could not be used", [": ".join(x) for x in summary.unread_edits.items()]),
+        _list("Skipped", [": ".join(x) for x in summary.skipped.items()]),
+        f"<script>{_SCRIPT}</script></html>\n",
     ]
     return "\n".join(parts).encode(errors="replace")  # a file's name may not be Unicode
+
+
+def _table(summary: Summary, tally: Tally) -> str:
+    heads = ["Class", "Objects", "Images", "Near misses", "Threshold", "Scores, from 0 to 1"]
+    heads += ["Fits your corrections"] * bool(summary.suggested_conf)
+    rows = []
+    for index, (name, count) in enumerate(summary.objects.items()):
+        cells = [
+            f'<i style="background:rgb{draw.colour(index)}"></i>{escape(name)}',
+            *(f"{n:,}" for n in (count, summary.images_with[name], sum(tally.missed[index]))),
+            ", ".join(f"{conf:g}" for conf in tally.thresholds(index)),
+            _histogram(tally, index),
+        ]
+        if fit := summary.suggested_conf.get(name):
+            cells.append(
+                f"{fit['conf']:g} (mistakes: {fit['mistakes']:,}, now {fit['mistakes_now']:,})"
+            )
+        rows.append(f"<tr>{''.join(f'<td>{cell}</td>' for cell in cells)}</tr>\n")
+    head = "".join(f"<th>{text}</th>" for text in heads)
+    return f'<div class="wide"><table><tr>{head}</tr>\n{"".join(rows)}</table></div>'
+
+
+def _histogram(tally: Tally, index: int) -> str:
+    """Objects in colour, on grey near misses. Heights are roots, or few would show."""
+    kept, missed = (np.reshape(x[index][1:], (-1, _BAR)).sum(1) for x in (tally.kept, tally.missed))
+    tallest, shapes = max((kept + missed).max(), 1), []
+    for counts, ink in ((kept + missed, "#888"), (kept, f"rgb{draw.colour(index)}")):
+        for bar in np.flatnonzero(counts).tolist():
+            height, low = max(20 * (counts[bar] / tallest) ** 0.5, 1), bar * _BAR
+            span = f"{low / STEPS:g} to {(low + _BAR) / STEPS:g}"
+            note = f"{span}: {kept[bar]:,} kept, {missed[bar]:,} not"
+            shapes.append(
+                f'<rect x="{low}" y="{20 - height:.1f}" width="{_BAR - 0.4}" '
+                f'height="{height:.1f}" fill="{ink}"><title>{note}</title></rect>'
+            )
+    for conf in tally.thresholds(index):
+        shapes.append(f'<path d="M{conf * STEPS:g} 0v20" stroke="currentColor" stroke-width=".6"/>')
+    frame = f'viewBox="0 0 {STEPS} 20" preserveAspectRatio="none"'
+    return f'<svg role="img" aria-label="Scores and threshold" {frame}>{"".join(shapes)}</svg>'
+
+
+def _list(title: str, lines: list[str]) -> str:
+    return _section(title, [f"<li>{escape(x)}</li>" for x in lines[:_LISTED]], len(lines), "ul")
 
 
 def _section(title: str, entries: list[str], total: int, tag: str = "div") -> str:
@@ -170,6 +171,12 @@ def _section(title: str, entries: list[str], total: int, tag: str = "div") -> st
     return f"<h2>{title} ({count})</h2><{tag}{layout}>\n{''.join(entries)}</{tag}>"
 
 
+def _misses(unsure: Sequence[Doubt]) -> list[Thing]:
+    """Those that came at least half way to their threshold, or are why the image is shown."""
+    close = (x.thing for x in unsure if not x.is_kept and (x.margin < 0.5 or x is unsure[0]))
+    return list(close)[:_MISSES]
+
+
 def _affordable(found: Detections) -> set[int]:
     """The rows whose masks are painted: the least confident, and always one."""
     rows = np.argsort(found.scores, kind="stable")
@@ -177,7 +184,9 @@ def _affordable(found: Detections) -> set[int]:
     return {*rows[:1].tolist(), *rows[spent <= _MASK_BYTES].tolist()}
 
 
-def _thumbnail(source: Page, found: Detections, painted: set[int]) -> bytes:
+def _thumbnail(
+    source: Page, found: Detections, painted: set[int], weakest: int | None, misses: list[Thing]
+) -> bytes:
     scale = min(_SIDE / max(found.width, found.height), 1)
     width, height = (max(round(side * scale), 1) for side in (found.width, found.height))
     small = replace(
@@ -189,10 +198,21 @@ def _thumbnail(source: Page, found: Detections, painted: set[int]) -> bytes:
     )
     picture = source.at_least(scale)
     picture = picture.resize((width, height), Image.Resampling.BILINEAR, reducing_gap=1.5)
-    weakest = int(found.scores.argmin()) if len(found) else None
-    data = io.BytesIO()
-    draw.draw(picture, small, highlight=weakest).save(data, "JPEG", quality=85)
+    picture = draw.draw(picture, small, highlight=weakest)
+    for thing in misses:
+        _dash(ImageDraw.Draw(picture), *(side * scale for side in thing.box))
+    picture.save(data := io.BytesIO(), "JPEG", quality=85)
     return data.getvalue()
+
+
+def _dash(pen: ImageDraw.ImageDraw, left: float, top: float, right: float, bottom: float) -> None:
+    """White on black, so that it shows on any picture."""
+    corners = np.array([(left, top), (right, top), (right, bottom), (left, bottom), (left, top)])
+    pen.line(corners.ravel().tolist(), "black", 3)
+    for start, end in pairwise(corners):
+        points = np.linspace(start, end, int(np.abs(end - start).max() // 12) * 2 + 2)
+        for dash in points.reshape(-1, 4).tolist():
+            pen.line(dash, "white", 3)
 
 
 def _sampled(found: Detections, painted: set[int], width: int, height: int) -> Iterator[str]:

@@ -4,6 +4,7 @@ import ast
 import json
 import os
 import zlib
+from array import array
 from pathlib import Path
 from typing import Any
 
@@ -11,23 +12,44 @@ from sam3_triton.errors import InvalidInput
 from sam3_triton.outputs import replacing
 from sam3_triton.workflows.label.database import Database
 from sam3_triton.workflows.label.layout import SPLITS
+from sam3_triton.workflows.label.lineage import Lineage
 from sam3_triton.workflows.label.metadata import without_metadata
+from sam3_triton.workflows.label.recipe import Recipe
 from sam3_triton.workflows.label.written import checksum
 
-VERSION = 2
-_TABLES = (
+VERSION = 3
+_IMAGE = """id INTEGER PRIMARY KEY AUTOINCREMENT, name BLOB, page INT, stamp TEXT, content TEXT,
+    pixels TEXT, version TEXT, split TEXT, pinned INT"""
+_VERSION_2 = (
     "CREATE TABLE IF NOT EXISTS facts (key TEXT PRIMARY KEY, value TEXT)",
     # AUTOINCREMENT, so that the id of a pruned image is never given to another.
-    """CREATE TABLE images (
-        id INTEGER PRIMARY KEY AUTOINCREMENT, name BLOB, page INT, stamp TEXT, content TEXT,
-        pixels TEXT, version TEXT, split TEXT, pinned INT, first_object INT
-    )""",
+    f"CREATE TABLE images ({_IMAGE}, first_object INT)",
     "CREATE TABLE answers (image INTEGER PRIMARY KEY, start INT, length INT, checksum INT)",
     """CREATE TABLE files (
         path BLOB PRIMARY KEY, owner TEXT, image INT, kind TEXT, stamp TEXT, checksums TEXT,
         run TEXT
     )""",
     "CREATE INDEX files_of_images ON files (image)",
+)
+_VERSION_3 = (
+    "ALTER TABLE images RENAME COLUMN first_object TO excluded",
+    "UPDATE images SET excluded = 0",
+    f"CREATE TABLE shelf ({_IMAGE}, excluded INT)",
+    "CREATE TABLE runs (id INTEGER PRIMARY KEY AUTOINCREMENT, digest TEXT, settings TEXT)",
+    "DROP TABLE answers",
+    """CREATE TABLE answers (
+        image INT, version TEXT, asker TEXT, run INT, start INT, length INT, checksum INT
+    )""",
+    "CREATE INDEX answers_of_images ON answers (image)",
+    "CREATE TABLE numbers (image INTEGER PRIMARY KEY, pairs BLOB)",
+    """CREATE TABLE corrections (
+        id INTEGER PRIMARY KEY, image INT, version TEXT, run INT, line TEXT, state BLOB
+    )""",
+    "CREATE INDEX corrections_of_images ON corrections (image)",
+    "CREATE TABLE seen (mark TEXT PRIMARY KEY) WITHOUT ROWID",
+    "ALTER TABLE files ADD COLUMN made TEXT DEFAULT '1'",
+    "ALTER TABLE files ADD COLUMN taken TEXT DEFAULT ''",
+    "ALTER TABLE files ADD COLUMN modified INT DEFAULT 0",
     f"PRAGMA user_version = {VERSION}",
 )
 
@@ -43,10 +65,37 @@ def prepare(database: Database) -> None:
         _strip_copies(database)
     if version < VERSION:
         with database.transaction():
-            for statement in _TABLES:
+            for statement in _VERSION_2 if version < 2 else ():
                 database.ask(statement)
             if version == 1:
                 _from_version_1(database)
+            _from_version_2(database)
+
+
+def _from_version_2(database: Database) -> None:
+    """It had one set of settings, which become the first run's. Its answers stay as they are."""
+    ask = database.ask
+    answers = ask(
+        """SELECT id, version, first_object, start, length, checksum
+        FROM images JOIN answers ON image = id"""
+    )
+    for statement in _VERSION_3:
+        ask(statement)
+    if not (settings := database.fact("settings")):
+        return
+    recipe = Recipe(settings, Lineage(database))
+    ask("INSERT INTO runs VALUES (1, ?, ?)", recipe.digest, json.dumps(settings))
+    ask("DELETE FROM facts WHERE key = 'settings'")
+    database.set_fact("finished", 1)
+    with (database.folder / "results.bin").open("a+b") as results:
+        for image, version, first, start, length, crc in answers:
+            row = (image, version, recipe.asker, start, length, crc)
+            ask("INSERT INTO answers VALUES (?, ?, ?, 1, ?, ?, ?)", *row)
+            results.seek(start)
+            if first and zlib.crc32(data := results.read(length)) == crc:
+                things = enumerate(recipe.choose(recipe.read_answer(data)), first)
+                pairs = array("q", (n for number, thing in things for n in (thing.key, number)))
+                ask("INSERT INTO numbers VALUES (?, ?)", image, pairs.tobytes())
 
 
 def _strip_copies(database: Database) -> None:

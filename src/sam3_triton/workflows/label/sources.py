@@ -17,7 +17,7 @@ from sam3_triton.images.samples import orientation, upright_rgb
 from sam3_triton.workflows.label.darkroom import Darkroom
 from sam3_triton.workflows.label.database import STATE_FOLDER
 from sam3_triton.workflows.label.labeller import LOCAL_LIMITS
-from sam3_triton.workflows.label.layout import is_run_folder
+from sam3_triton.workflows.label.layout import is_run_folder, is_video
 from sam3_triton.workflows.label.metadata import without_metadata
 
 SUFFIXES = (
@@ -47,10 +47,10 @@ class Walk(NamedTuple):
 
 
 class Source(NamedTuple):
-    """A file of the input folder, or one of its pages."""
+    """A file of the input folder, or one of its pages or frames."""
 
     name: str  # its path within the folder
-    page: int  # from 0
+    page: int  # from 0; of a video, the frame's number
     stamp: str  # the file's size and time
     content: str  # a hash of the file
     pixels: str | None  # see `Page.identity`
@@ -139,7 +139,10 @@ def check_folder(folder: Path) -> None:
         raise InvalidInput(f"{folder} {'is not a folder' if folder.exists() else 'does not exist'}")
 
 
-def find_images(folder: Path, output: Path | None = None) -> Walk:
+def find_images(
+    folder: Path, output: Path | None = None, no_videos: str | None = "not named as an image"
+) -> Walk:
+    """`no_videos` says why videos are ignored. Without it, they are among the names."""
     check_folder(folder)
     walk = Walk([], {}, {}, [])
     visited = set()
@@ -174,8 +177,12 @@ def find_images(folder: Path, output: Path | None = None) -> Walk:
         for name in set(files) - hidden:
             if name.lower().endswith(SUFFIXES):
                 (walk.in_output if is_own else walk.names).append(prefix + name)
-            else:
+            elif not is_video(name) or is_own:
                 ignored[prefix + name] = "not named as an image"
+            elif no_videos:
+                ignored[prefix + name] = no_videos
+            else:
+                walk.names.append(prefix + name)
     return walk._replace(names=sorted(walk.names), in_output=sorted(walk.in_output))
 
 

@@ -3,36 +3,141 @@
 import logging
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
+from typing import Literal, NamedTuple, get_args
 
-from sam3_triton.workflows.label.layout import SPLITS, YOLO_IMAGES, YOLO_LABELS
+from sam3_triton.errors import InvalidInput
+from sam3_triton.workflows.label.database import Database
+from sam3_triton.workflows.label.layout import SPLITS, YOLO_IMAGES, YOLO_LABELS, is_video
 from sam3_triton.workflows.label.store import Entry
 from sam3_triton.workflows.label.written import Written
 
 log = logging.getLogger(__name__)
 
 SHARE = 0.1
-Group = list[Entry]  # identical pictures
+Group = list[Entry]  # that shares a split
+Together = Literal["video", "folder", "none"]
+_FACTS = ("share", "test", "together")
 
 
-def twins(entries: Iterable[Entry]) -> list[Group]:
-    """In the order of their hashes, which says nothing of when or where they were taken."""
-    groups = defaultdict(list)
-    for entry in entries:
-        groups[entry.pixels or f"{entry.content} {entry.page}"].append(entry)
-    return [groups[key] for key in sorted(groups, key=lambda key: key[-32:])]
+class Plan(NamedTuple):
+    """None is "as before"."""
+
+    val: float | None = None
+    test: float | None = None
+    together: Together | None = None
+
+    def check(self) -> None:
+        for name, share in (("val", self.val), ("test", self.test)):
+            if share is not None and not 0 <= share < 1:
+                raise InvalidInput(
+                    f"{name} is {share!r}; it is a share of the images, from 0 to below 1"
+                )
+        if (self.val or 0) + (self.test or 0) >= 1:
+            raise InvalidInput(
+                f"val is {self.val:g} and test is {self.test:g}: none is left to train on"
+            )
+        if self.together not in (None, *get_args(Together)):
+            choices = ", ".join(get_args(Together))
+            raise InvalidInput(f"keep_together is {self.together!r}; it must be one of {choices}")
+
+    def over(self, before: "Plan") -> "Plan":
+        sides = zip(self, before, (SHARE, 0.0, "video"), strict=True)
+        return Plan._make(next(value for value in side if value is not None) for side in sides)
 
 
-def follow_moves(groups: Sequence[Group], written: Written) -> None:
+def stored(database: Database) -> Plan:
+    return Plan._make(map(database.fact, _FACTS))
+
+
+def keep(database: Database, plan: Plan) -> None:
+    for key, value in zip(_FACTS, plan, strict=True):
+        database.set_fact(key, value)
+
+
+def follow_moves(entries: Sequence[Entry], together: Together | None, written: Written) -> bool:
     """Where the user has moved an image or its labels to another split, that is now its split."""
     moved = dict(_moves(written))
-    for group in groups:
+    for group in _groups(entries, together) if moved else ():
         if split := next((moved[entry.id] for entry in group if entry.id in moved), None):
             for entry in group:
                 entry.split, entry.pinned = split, True
+    return bool(moved)
 
 
-def follow_namesakes(groups: Sequence[Group]) -> None:
+def assign(entries: Collection[Entry], asked: Plan, before: Plan) -> Plan:
+    """Give every image a split, and return the plan that holds from now on.
+
+    Only another plan moves images that have a split, and as few as it can.
+    """
+    placed, slack = [entry.split for entry in entries if entry.split], 0.0
+    if before.val is None and placed:  # format version 1 did not keep the share
+        before = before._replace(val=placed.count("val") / len(placed))
+        slack = 0.02 + 1 / len(placed) if before.val and asked.val else 0
+    plan, was = asked.over(before), Plan().over(before)
+    groups = _groups(entries, plan.together)
+    _follow_namesakes(groups)
+    for group in groups:
+        _unite(group)
+    new = [group for group in groups if not group[0].split]
+    for group in new:
+        _put(group, "train")
+    # From opposite ends, so that neither share decides which images the other gets.
+    for split, order, share, old, leeway in (
+        ("val", groups, plan.val or 0, was.val or 0, slack),
+        ("test", groups[::-1], plan.test or 0, was.test or 0, 0),
+    ):
+        is_another = abs(share - old) > leeway or plan.together != was.together
+        _hold_out(order, split, share, None if is_another else new)
+    return plan
+
+
+def _hold_out(groups: Sequence[Group], split: str, share: float, new: list[Group] | None) -> None:
+    """Only `new` groups may move. None lets all of them."""
+    total = sum(map(len, groups))
+    held = sum(len(group) for group in groups if group[0].split == split)
+    room = held + sum(len(group) for group in groups if group[0].split == "train") - 1
+    wanted = min(max(round(total * share), 1), room) if share else 0
+    enough, firsts = wanted, {group[0] for group in (groups if new is None else new)}
+    if new is None:
+        for group in reversed(groups):
+            is_spare = held - len(group) >= wanted
+            if group[0].split == split and not group[0].pinned and is_spare:
+                held -= _put(group, "train")
+    else:  # new images do not make up for the old all at once
+        enough = held + math.ceil(share * sum(map(len, new)))
+    free = [x for x in groups if x[0] in firsts and x[0].split == "train" and not x[0].pinned]
+    for group in free:
+        if held < enough and held + len(group) / 2 < wanted and held + len(group) <= room:
+            held += _put(group, split)
+    if wanted > 0 and not held and free and len(smallest := min(free, key=len)) <= room:
+        _put(smallest, split)  # every group was too large
+
+
+def _groups(entries: Collection[Entry], together: Together | None) -> list[Group]:
+    """In the order of their hashes, which says nothing of when or where they were taken."""
+    parents: dict[str, str] = {}
+
+    def root(key: str) -> str:
+        while parents.setdefault(key, key) != key:
+            parents[key] = key = parents[parents[key]]
+        return key
+
+    for entry in entries:
+        folder = entry.name.rpartition("/")[0] if together == "folder" else ""
+        if place := folder or (entry.name if together != "none" and is_video(entry.name) else ""):
+            parents[root(_picture(entry))] = root(f"/{place}")
+    groups = defaultdict(list)
+    for entry in sorted(entries, key=lambda entry: _picture(entry)[-32:]):
+        groups[root(_picture(entry))].append(entry)
+    return list(groups.values())
+
+
+def _picture(entry: Entry) -> str:
+    return entry.pixels or f"{entry.content} {entry.page}"
+
+
+def _follow_namesakes(groups: Sequence[Group]) -> None:
     """A new picture under a used name may be the old one retouched, so it joins that one."""
     entries = sorted((entry for group in groups for entry in group), key=lambda entry: entry.id)
     held = {(entry.name, entry.page): entry.split for entry in entries if entry.split}
@@ -42,51 +147,16 @@ def follow_namesakes(groups: Sequence[Group]) -> None:
                 entry.split = held.get((entry.name, entry.page))
 
 
-def assign(groups: Sequence[Group], asked: float | None, stored: float | None) -> float:
-    """Give every image a split, and return the share that is held out from now on.
-
-    Only another share moves images that have a split, and as few as it can.
-    """
-    before = [entry.split for group in groups for entry in group if entry.split]
-    slack = 0.0
-    if stored is None and before:  # format version 1 did not keep the share
-        stored = before.count("val") / len(before)
-        slack = 0.02 + 1 / len(before) if stored and asked else 0
-    share = next(value for value in (asked, stored, SHARE) if value is not None)
-    is_another = stored is not None and abs(share - stored) > slack
-
-    for group in groups:
-        _unite(group)
-    total = sum(map(len, groups))
-    wanted = min(max(round(total * share), 1), total - 1) if share else 0
-    held = sum(len(group) for group in groups if group[0].split == "val")
-    free = [group for group in groups if not group[0].split]
-    if is_another:
-        for group in reversed(groups):
-            if group[0].split == "val" and not group[0].pinned and held - len(group) >= wanted:
-                held -= _put(group, "train")
-        free += [group for group in groups if group[0].split == "train" and not group[0].pinned]
-    else:  # new images do not make up for the old all at once
-        wanted = min(wanted, held + math.ceil(share * sum(map(len, free))))
-    for group in free:
-        if held + len(group) <= wanted:
-            held += _put(group, "val")
-        else:
-            _put(group, "train")
-    if wanted and not held and free and len(groups) > 1:  # every group was too large
-        _put(min(free, key=len), "val")
-    return share
-
-
 def _unite(group: Group) -> None:
     """The user's choice holds. Else a picture that has been trained on cannot validate."""
     known = [entry for entry in group if entry.split]
     if not known:
         return
     first = min(known, key=lambda entry: (not entry.pinned, entry.split != "train"))
+    if moving := [entry for entry in known if entry.split != first.split]:
+        more = f" and {len(moving) - 1:,} more" if moving[1:] else ""
+        log.info("Moving %s%s to %s, to join %s.", moving[0].title, more, first.split, first.title)
     for entry in group:
-        if entry.split not in (None, first.split):
-            log.info("%s moves to %s, like its twin %s.", entry.name, first.split, first.name)
         entry.split, entry.pinned = first.split, first.pinned
 
 

@@ -1,24 +1,22 @@
-"""What a run keeps: its settings, every image that it has met, and their answers.
+"""What a run keeps: every image that it has met, and what the model said of each.
 
 Answers are appended to `results.bin`, and indexed in SQLite with a checksum: one that a kill left
 incomplete is asked for again. As blobs in SQLite, large masks cost a third of the throughput.
 """
 
-import json
 import os
 import threading
 import zlib
-from collections.abc import Iterator
+from array import array
+from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, field, fields
+from itertools import chain
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import BinaryIO
 
-import numpy as np
-
-from sam3_triton.detections import Detections
 from sam3_triton.errors import InvalidInput
-from sam3_triton.workflows.label import schema
+from sam3_triton.workflows.label import layout, schema
 from sam3_triton.workflows.label.database import Database
 from sam3_triton.workflows.label.sources import Source
 from sam3_triton.workflows.label.written import Written
@@ -37,11 +35,18 @@ class Entry:
     version: str | None = None  # `content` when the model was asked, if it has been
     split: str | None = None
     pinned: bool = False  # the user chose the split
-    first_object: int | None = None  # the COCO id of its first annotation
+    excluded: bool = False  # the user does not want it in the data set
 
     @property
     def title(self) -> str:
+        if layout.is_video(self.name):
+            return f"{self.name}, frame {self.page}"
         return f"{self.name}, page {self.page + 1}" if self.page else self.name
+
+    @property
+    def picture(self) -> str:
+        """What was labelled, for an annotation tool to hand back."""
+        return f"{(self.version or self.content)[:16]}-{self.page}"
 
     def as_source(self) -> Source:
         return Source(self.name, self.page, self.stamp, self.content, self.pixels)
@@ -59,81 +64,48 @@ class Entry:
         self.pixels = source.pixels or (self.pixels if is_same_picture else None)
 
 
-@dataclass(frozen=True, eq=False)
-class Labelled:
-    found: Detections  # its prompts are the classes
-    areas: list[int]  # [objects]; kept, since counting them again would read every mask
-    turned: bool  # a JPEG that is not stored upright
-
-    def to_bytes(self) -> bytes:
-        """A line of JSON, then a line for each mask. Part of the stored run's format."""
-        found = self.found
-        header = {
-            "width": found.width,
-            "height": found.height,
-            "boxes": found.boxes.tolist(),
-            "scores": found.scores.tolist(),
-            "classes": found.prompt_indexes.tolist(),
-            "best_scores": found.best_scores.tolist(),
-            "areas": self.areas,
-            "turned": self.turned,
-            "warnings": found.warnings,
-        }
-        return "\n".join([json.dumps(header), *(found.rles or ())]).encode()
-
-    @classmethod
-    def from_bytes(cls, data: bytes, class_names: list[str]) -> "Labelled":
-        first, *rles = data.decode().split("\n")
-        header = json.loads(first)
-        found = Detections(
-            header["width"],
-            header["height"],
-            np.array(header["boxes"], np.float32).reshape(-1, 4),
-            np.array(header["scores"], np.float32),
-            np.array(header["classes"], np.int32),
-            class_names,
-            np.array(header["best_scores"], np.float32),
-            rles,
-            warnings=header["warnings"],
-        )
-        return cls(found, header["areas"], header["turned"])
+_COLUMNS = [item.name for item in fields(Entry)]
 
 
 @dataclass(frozen=True, eq=False)
 class Store:
-    """Safe across threads."""
+    """Safe across threads.
+
+    The shelf holds forgotten images that someone had corrected or excluded, until they return.
+    Their corrections lie under the negative of their id there.
+    """
 
     database: Database
     written: Written
     _results: BinaryIO
     _seeking: threading.Lock = field(default_factory=threading.Lock)
 
-    def adopt(self, folder: Path, settings: dict[str, Any]) -> None:
-        """Go on with these, unless there are results from others."""
+    def adopt(self, folder: Path, restart: bool) -> None:
+        """Go on with this folder, unless there are results from another."""
         database = self.database
-        if database.ask("SELECT 1 FROM answers LIMIT 1"):
-            changes = _differences(database.fact("settings"), settings)
+        if not restart and database.ask("SELECT 1 FROM answers LIMIT 1"):
             before = Path(database.fact("folder"))
             if before.exists() and not before.samefile(folder):  # else it has only been moved
-                changes.append(f"the folder was {before}")
-            if changes:
                 raise InvalidInput(
-                    f"{database.output} holds results from other settings: {'; '.join(changes)}. "
+                    f"{database.output} holds the labels of other images: the folder was {before}. "
                     "Choose another output folder, or discard them with --restart"
                 )
-        database.set_fact("settings", settings)
         database.set_fact("folder", str(folder.resolve()))
 
     def discard(self) -> None:
-        """Forget everything, and delete the files that were made from it."""
+        """Forget all but people's work, and delete the files that were made."""
         self.written.remove(self.written.files())
         with self.database.transaction():
-            for table in ("answers", "images", "facts", "sqlite_sequence"):
+            for entry in self.entries():
+                self._shelve(entry)
+            for table in ("answers", "images", "numbers"):
                 self.database.ask(f"DELETE FROM {table}")
+            self.database.ask("DELETE FROM facts WHERE key NOT IN ('classes', 'folder', 'every')")
+            self.database.ask("DELETE FROM sqlite_sequence WHERE name = 'images'")
         self._results.truncate(0)
 
-    def entries(self) -> list[Entry]:
-        rows = self.database.ask("SELECT * FROM images ORDER BY id")
+    def entries(self, table: str = "images") -> list[Entry]:
+        rows = self.database.ask(f"SELECT * FROM {table} ORDER BY id")
         return [Entry(number, os.fsdecode(name), *rest) for number, name, *rest in rows]
 
     def add(self, source: Source) -> Entry:
@@ -141,47 +113,71 @@ class Store:
         return Entry(number, *source)
 
     def save(self, entry: Entry) -> None:
-        number, name, *rest = (getattr(entry, item.name) for item in fields(entry))
+        number, name, *rest = (getattr(entry, column) for column in _COLUMNS)
         query = "REPLACE INTO images VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?)"
         self.database.ask(query, number, os.fsencode(name), *rest)
 
     def forget(self, entry: Entry) -> None:
         self.written.remove(self.written.files(entry.id))
-        self.database.ask("DELETE FROM answers WHERE image = ?", entry.id)
-        self.database.ask("DELETE FROM images WHERE id = ?", entry.id)
-
-    def answer(self, entry: Entry) -> bytes | None:
-        query = "SELECT start, length, checksum FROM answers WHERE image = ?"
-        for start, length, checksum in self.database.ask(query, entry.id):
-            with self._seeking:
-                self._results.seek(start)
-                data = self._results.read(length)
-            if zlib.crc32(data) == checksum:
-                return data
-        return None
-
-    def put(self, entry: Entry, answer: bytes) -> None:
-        with self._seeking:
-            start = self._results.seek(0, os.SEEK_END)
-            self._results.write(answer)
-            self._results.flush()
-        row = (entry.id, start, len(answer), checksum := zlib.crc32(answer))
-        same = "SELECT 1 FROM answers WHERE image = ? AND checksum = ?"
         with self.database.transaction():
-            if not self.database.ask(same, entry.id, checksum):
-                entry.first_object = None
-            self.database.ask("REPLACE INTO answers VALUES (?, ?, ?, ?)", *row)
+            self._shelve(entry)
+            for table in ("answers", "numbers"):
+                self.database.ask(f"DELETE FROM {table} WHERE image = ?", entry.id)
+            self.database.ask("DELETE FROM images WHERE id = ?", entry.id)
+
+    def unshelve(self, shelved: Entry, entry: Entry) -> None:
+        """Give what was done to a forgotten image to the one that it has returned as."""
+        ask = self.database.ask
+        entry.excluded = shelved.excluded
+        same = (entry.content, -shelved.id, shelved.content)  # its metadata may have changed
+        if shelved.is_same_picture(entry.as_source()):
+            ask("UPDATE corrections SET version = ? WHERE image = ? AND version = ?", *same)
+        ask("UPDATE corrections SET image = ? WHERE image = ?", entry.id, -shelved.id)
+        ask("DELETE FROM shelf WHERE id = ?", shelved.id)
+
+    def answers(
+        self, image: int, version: str | None, asker: str, until: int
+    ) -> Iterator[tuple[int, bytes]]:
+        """Each with the run that got it, oldest first."""
+        query = """SELECT run, start, length, checksum FROM answers
+            WHERE image = ? AND version = ? AND asker = ? AND run <= ? ORDER BY rowid"""
+        for run, start, length, checksum in self.database.ask(query, image, version, asker, until):
+            data = os.pread(self._results.fileno(), length, start)
+            if zlib.crc32(data) == checksum:
+                yield run, data
+
+    def put(self, entry: Entry, asker: str, answer: bytes) -> None:
+        with self._seeking:
+            start, rest = self._results.seek(0, os.SEEK_END), memoryview(answer)
+            while rest:
+                rest = rest[self._results.write(rest) :]
+        row = (entry.id, entry.version, asker, self.written.run, start, len(answer))
+        with self.database.transaction():
+            query = "INSERT INTO answers VALUES (?, ?, ?, ?, ?, ?, ?)"
+            self.database.ask(query, *row, zlib.crc32(answer))
             self.save(entry)
 
-    def number_objects(self, entry: Entry, count: int) -> int:
-        """The id of the first of this answer's objects. No other object ever has one of theirs."""
-        if entry.first_object is None:
-            with self.database.transaction():
-                used = self.database.fact("objects") or 0
-                self.database.set_fact("objects", used + count)
-                entry.first_object = used + 1
-                self.save(entry)
-        return entry.first_object
+    def number_objects(self, entry: Entry, keys: Iterable[int]) -> dict[int, int]:
+        """The COCO id for each key. No other object ever has one of theirs."""
+        database, pairs = self.database, array("q")
+        for (stored,) in database.ask("SELECT pairs FROM numbers WHERE image = ?", entry.id):
+            pairs.frombytes(stored)
+        numbers = dict(zip(pairs[::2], pairs[1::2], strict=True))
+        if new := [key for key in dict.fromkeys(keys) if key not in numbers]:
+            with database.transaction():
+                used = database.fact("objects") or 0
+                numbers |= {key: number for number, key in enumerate(new, used + 1)}
+                database.set_fact("objects", used + len(new))
+                pairs = array("q", chain(*numbers.items()))
+                database.ask("REPLACE INTO numbers VALUES (?, ?)", entry.id, pairs.tobytes())
+        return numbers
+
+    def _shelve(self, entry: Entry) -> None:
+        ask = self.database.ask
+        if entry.excluded or ask("SELECT 1 FROM corrections WHERE image = ? LIMIT 1", entry.id):
+            query = f"INSERT INTO shelf SELECT NULL, {', '.join(_COLUMNS[1:])} FROM images"
+            ((number,),) = ask(f"{query} WHERE id = ? RETURNING id", entry.id)
+            ask("UPDATE corrections SET image = ? WHERE image = ?", -number, entry.id)
 
 
 @contextmanager
@@ -192,21 +188,6 @@ def open_store(output: Path) -> Iterator[Store]:
         written = Written(database)
         with written.sweeping():
             schema.prepare(database)
-            with (database.folder / "results.bin").open("a+b") as results:
+            # Unbuffered, so that nothing is left to fail again when a full disk closes it.
+            with (database.folder / "results.bin").open("a+b", buffering=0) as results:
                 yield Store(database, written, results)
-
-
-def _differences(before: dict[str, Any], now: dict[str, Any]) -> list[str]:
-    changes = []
-    for key, new in now.items():
-        old = before.get(key)
-        if old == new:
-            continue
-        if key == "prompts" and len(old or ()) != len(new):
-            key, old, new = "the number of prompts", len(old or ()), len(new)
-        elif key == "prompts":
-            pairs = enumerate(zip(old or (), new, strict=True), 1)
-            key, old, new = next((f"prompt {n}", a, b) for n, (a, b) in pairs if a != b)
-        was, is_now = (json.dumps(value, ensure_ascii=False) for value in (old, new))
-        changes.append(f"{key} was {was} and is now {is_now}")
-    return changes

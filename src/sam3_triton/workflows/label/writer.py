@@ -3,6 +3,7 @@
 import io
 import json
 import os
+import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
@@ -13,12 +14,14 @@ from PIL import ExifTags, Image
 
 from sam3_triton.errors import InvalidImage
 from sam3_triton.workflows.label import layout
+from sam3_triton.workflows.label.labelled import Labelled
 from sam3_triton.workflows.label.metadata import without_metadata
 from sam3_triton.workflows.label.sources import Page
-from sam3_triton.workflows.label.store import Entry, Labelled, Store
+from sam3_triton.workflows.label.store import Entry, Store
 from sam3_triton.workflows.label.written import File, Written
 
 _LOSSLESS = (".png", ".bmp", ".tif", ".tiff", ".gif")
+_NOT_FOR_BROWSERS = (".tif", ".tiff", ".heic", ".heif")
 _LARGEST_JPEG = 65_500  # pixels a side
 Add = Callable[[Any], None]
 Fill = Callable[[BinaryIO], object]
@@ -29,8 +32,19 @@ class Destination:
     format: str
     class_names: list[str]
     model: str
+    settings: str  # their digest, by which a file that comes back says where it started from
     folder: Path  # of the input
     copy_images: bool
+    is_split: bool = False
+
+    def copy_kind(self, entry: Entry) -> str | None:
+        """None where the labels can refer to the image's own file."""
+        if self.copy_images:
+            return "images"
+        if layout.is_video(entry.name):
+            return "frames"
+        # Given a TIFF's name, a reader would show its first page under a later one's labels.
+        return "pages" if entry.page or cannot_be_shown(self.format, entry.name) else None
 
     @property
     def categories(self) -> list[dict[str, Any]]:
@@ -49,8 +63,7 @@ class Item:
 
     def picture(self) -> Image.Image:
         """Upright, and the caller's to draw on."""
-        picture, found = self.read().picture(), self.labelled.found
-        if picture.size != (found.width, found.height):
+        if (picture := self.read().picture()).size != self.labelled.size:
             raise InvalidImage("its size has changed since it was labelled")
         return picture
 
@@ -67,11 +80,33 @@ class JsonList:
         self.count += 1
 
 
+class Spool:
+    """Some bytes for each image, kept on disk until every image's split is certain."""
+
+    def __init__(self, file: BinaryIO) -> None:
+        self._file = file
+        self._lengths: list[tuple[Entry, int]] = []
+
+    def add(self, entry: Entry, data: bytes) -> None:
+        self._file.write(data)
+        self._lengths.append((entry, len(data)))
+
+    def __iter__(self) -> Iterator[tuple[Entry, bytes]]:
+        self._file.seek(0)
+        return ((entry, self._file.read(length)) for entry, length in self._lengths)
+
+
+@contextmanager
+def spooling(store: Store) -> Iterator[Spool]:
+    with tempfile.TemporaryFile(dir=store.database.folder) as file:
+        yield Spool(file)
+
+
 class Writer:
     """Writes as the answers arrive, so that little is held in memory or left for the end."""
 
     owner: ClassVar[str]  # formats with the same owner replace each other's files
-    kinds: ClassVar[tuple[str, ...]] = ("images", "pages")  # of the files about one image
+    kinds: ClassVar[tuple[str, ...]] = ("images", "pages", "frames")  # of the files about one image
     targets: ClassVar[tuple[str, ...]]  # what it makes at the top of the output, copies aside
 
     def __init__(self, dataset: Destination) -> None:
@@ -105,14 +140,17 @@ class Writer:
         """A file about all the images."""
         return store.written.writing(File(path, self.owner))
 
+    def split_of(self, entry: Entry) -> bytes:
+        """The first member of a JSON object, with its comma, if there are splits."""
+        return b'"split":%b,' % to_json(entry.split) if self.dataset.is_split else b""
+
     def place_image(self, item: Item) -> str:
         """An image's path in the labels: from images/ if all are copied, else the input."""
-        if self.dataset.copy_images:
-            return self.copy_upright(item, "images").removeprefix("images/")
-        if not item.entry.page:
+        if (kind := self.dataset.copy_kind(item.entry)) is None:
             return item.entry.name
-        # Given the TIFF's name, a reader would show its first page under this one's labels.
-        copy = item.written.output.resolve() / self.copy_upright(item, "pages")
+        if kind == "images":
+            return self.copy_upright(item, kind).removeprefix("images/")
+        copy = item.written.output.resolve() / self.copy_upright(item, kind)
         return Path(os.path.relpath(copy, self.dataset.folder)).as_posix()
 
     def copy_upright(self, item: Item, kind: str) -> str:
@@ -126,6 +164,11 @@ class Writer:
             return saving(item.picture(), ".png" if is_lossless else ".jpg")
 
         return self.write(item, kind, make)
+
+
+def cannot_be_shown(format: str, name: str) -> bool:
+    """Label Studio leaves it to the browser to decode an image."""
+    return format.startswith("label-studio") and name.lower().endswith(_NOT_FOR_BROWSERS)
 
 
 def to_json(value: object) -> bytes:

@@ -33,10 +33,21 @@ class File(NamedTuple):
     kind: str | None = None  # which of that image's files it is: see `layout`
     stamp: str | None = None  # what it was made from: the image's version, a space, and any more
     checksums: str = ""
+    made: str = ""  # the run whose labels it holds. Two, where a kill may have left either's
+    taken: str = ""  # the checksum of the user's version, once that has been read
+    modified: int = 0  # its time, as written
 
     @property
     def version(self) -> str:
         return (self.stamp or "").partition(" ")[0]
+
+    @property
+    def runs(self) -> list[int]:
+        """Newest first."""
+        return sorted(map(int, self.made.split()), reverse=True)
+
+
+_COLUMNS = ", ".join(File._fields)
 
 
 class _Summing(io.RawIOBase):
@@ -68,7 +79,7 @@ class Written:
     def __init__(self, database: Database) -> None:
         self.output, self._state = database.output, database.folder
         self._ask = database.ask
-        self._run = uuid.uuid4().hex
+        self.run = 0  # see `History`
         self._lock = threading.Lock()
         self._aside: dict[str, Path] = {}
 
@@ -103,6 +114,19 @@ class Written:
         is_plain = path.is_file() and not path.is_symlink()
         return is_plain and file_checksum(path) in file.checksums.split()
 
+    def is_edited(self, file: File) -> bool:
+        """Since it was written, or since a run last read it."""
+        path = self.output / file.path
+        if not path.is_file() or file_checksum(path) in (file.taken or file.checksums).split():
+            return False
+        if (status := path.stat()).st_size or status.st_mtime_ns != file.modified:
+            return True
+        self.remove([file])  # emptied by a power cut, not by a person
+        return False
+
+    def update(self, file: File) -> None:
+        self._claim(file, run="")
+
     def is_copy(self, twin: File, file: File) -> bool:
         """Of the file as it is now, or as it was written."""
         paths = (self.output / twin.path, self.output / file.path)
@@ -130,15 +154,20 @@ class Written:
         with replacing(target) as partial:
             with io.FileIO(partial, "w") as raw, io.BufferedWriter(summing := _Summing(raw)) as out:
                 yield out
-            old, new = self._rescue(file), summing.checksum
-            self._claim(file._replace(stamp=None, checksums=f"{old} {new}"))  # a kill leaves either
-        self._claim(file._replace(checksums=new))
+            modified = partial.stat().st_mtime_ns
+            new = file._replace(checksums=summing.checksum, made=str(self.run), modified=modified)
+            if old := self._rescue(file):  # a kill leaves either
+                sums, runs = f"{old.checksums} {new.checksums}", f"{old.made} {new.made}"
+                self._claim(new._replace(stamp=None, checksums=sums, made=runs))
+            else:
+                self._claim(new._replace(stamp=None))
+        self._claim(new)
 
     def reuse(self, file: File) -> str | None:
         """Where an earlier run wrote this file from the same stamp, whatever its suffix."""
         for old in self.files(file.image):
             if (old.kind, old.stamp) == (file.kind, file.stamp) and self.exists(old):
-                self._claim(old._replace(owner=file.owner))
+                self._claim(old._replace(owner=file.owner, made=str(self.run)))
                 return old.path
         return None
 
@@ -152,18 +181,22 @@ class Written:
 
     def stale(self, owner: str) -> list[File]:
         """What earlier runs wrote for `owner` and this one did not."""
-        return self._select("owner = ? AND run != ?", owner, self._run)
+        return self._select("owner = ? AND run != ?", owner, str(self.run))
 
     def remove(self, files: Iterable[File]) -> None:
         for file in files:
             self._rescue(file)
+            self._disown(file.path)
             (self.output / file.path).unlink(missing_ok=True)
             self._release(file)
 
     def adopt(self, file: File, path: str) -> None:
         """The user has moved or copied the file to `path`."""
+        moved = file._replace(path=path)
+        if self.exists(file) and not self.is_intact(file) and self.is_intact(moved):
+            (self.output / file.path).replace(self.output / path)  # edited after it was copied
+        self._claim(moved, run="")
         self.remove([file])
-        self._claim(file._replace(path=path), run="")
 
     def move(self, places: Mapping[File, str]) -> None:
         """Give files new paths, with whatever the user has corrected in them. They may swap."""
@@ -184,6 +217,7 @@ class Written:
                 self._aside[why] = next(place for place in folders if not os.path.lexists(place))
                 log.warning(f"Warning: {_ASIDE[why]} are moved to %s", path, self._aside[why])
             (self._aside[why] / path).parent.mkdir(parents=True, exist_ok=True)
+            self._disown(path)
             (self.output / path).rename(self._aside[why] / path)
 
     def _move(self, file: File, path: str) -> File:
@@ -201,8 +235,12 @@ class Written:
         self._release(file)
         return moved
 
-    def _rescue(self, new: File) -> str:
-        """Set aside what is at this path, if it must not be lost. Else return its checksums."""
+    def _disown(self, path: str) -> None:
+        """Before a file goes, so that after a kill nobody thinks that the user deleted it."""
+        self._ask("UPDATE files SET stamp = NULL WHERE path = ?", os.fsencode(path))
+
+    def _rescue(self, new: File) -> File | None:
+        """Set aside what is at this path, if it must not be lost. Else return it."""
         for old in self._select("path = ?", os.fsencode(new.path)):
             if not os.path.lexists(self.output / old.path):
                 break
@@ -211,12 +249,12 @@ class Written:
             elif old.kind in COPIES and old.image not in (new.image, None):
                 self.set_aside(old.path, "replaced")
             else:
-                return old.checksums
-        return ""
+                return old
+        return None
 
     def _claim(self, file: File, run: str | None = None) -> None:
-        values = (os.fsencode(file.path), *file[1:], self._run if run is None else run)
-        self._ask("REPLACE INTO files VALUES (?, ?, ?, ?, ?, ?, ?)", *values)
+        values = (os.fsencode(file.path), *file[1:], str(self.run) if run is None else run)
+        self._ask(f"REPLACE INTO files ({_COLUMNS}, run) VALUES (?{', ?' * len(file)})", *values)
 
     def _release(self, file: File) -> None:
         with suppress(OSError):  # not empty yet
@@ -225,8 +263,8 @@ class Written:
         self._ask("DELETE FROM files WHERE path = ?", os.fsencode(file.path))
 
     def _select(self, condition: str, *values: object) -> list[File]:
-        rows = self._ask(f"SELECT * FROM files WHERE {condition}", *values)
-        return [File(os.fsdecode(path), *rest) for path, *rest, _run in rows]
+        rows = self._ask(f"SELECT {_COLUMNS} FROM files WHERE {condition}", *values)
+        return [File(os.fsdecode(path), *rest) for path, *rest in rows]
 
 
 def in_the_way(path: Path) -> InvalidInput:

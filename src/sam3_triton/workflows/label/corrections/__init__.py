@@ -1,0 +1,1 @@
+"""What people change in the labels, read back into the store."""

@@ -1,0 +1,89 @@
+"""A COCO file's images: our own after an edit, or another tool's."""
+
+from collections import defaultdict
+from functools import partial
+from typing import Any
+
+from sam3_triton.errors import InvalidInput
+from sam3_triton.workflows.label.corrections.sheets import Drawn, Sheet, check_size, corners
+from sam3_triton.workflows.shapes import Size, coco_key, coco_mask, coco_size, naming
+
+_OUR_FIELDS = {
+    "images": {"id", "file_name", "width", "height", "corrected"},
+    "annotations": {
+        *("id", "image_id", "category_id", "bbox", "area", "iscrowd", "score"),
+        *("segmentation", "corrected"),
+    },
+    "categories": {"id", "name"},
+}
+
+
+def read(raw: Any, source: str, line: str, names: list[str] | None = None) -> list[Sheet]:
+    """`names` are the classes that a run wrote this very file with."""
+    for key in _OUR_FIELDS:
+        if not isinstance(raw, dict) or not isinstance(raw.get(key), list):
+            raise InvalidInput(f"{source} is not a COCO data set: it has no list {key!r}")
+    with naming(f"{source}: a category"):
+        labels = _by_id(raw["categories"], lambda entry: str(entry["name"]))
+    for number, name in enumerate(names or (), 1):  # renamed here, though the classes were not
+        if name not in labels.values() and number in labels and labels[number] not in (names or ()):
+            labels[number] = name
+    with naming(f"{source}: an image"):
+        images = _by_id(raw["images"], lambda entry: entry)
+    objects = defaultdict(list)
+    for number, entry in enumerate(raw["annotations"], 1):
+        with naming(f"{source}: annotation {number}"):
+            image = coco_key(entry["image_id"])
+            if image not in images and names is None:  # in our file, it went with its image
+                raise ValueError(f"its image_id {image!r} is not listed")
+            objects[image].append((number, entry))
+    info = raw.get("info")
+    settings = str(info.get("settings") or "") if isinstance(info, dict) else ""
+    listed = None if names else list(labels.values())
+    with naming(f"{source}: an image"):
+        return [
+            Sheet(
+                str(image["file_name"]),
+                partial(_objects, image, objects[key], labels),
+                line,
+                listed,
+                settings=settings,
+                was_corrected=bool(image.get("corrected")) if settings else None,
+            )
+            for key, image in images.items()
+        ]
+
+
+def has_more(raw: dict[str, Any], names: list[str]) -> bool:
+    """Whether it holds anything that writing it anew would lose."""
+    return [entry["name"] for entry in raw["categories"]] != names or any(
+        entry.keys() - fields or entry.get("iscrowd")
+        for key, fields in _OUR_FIELDS.items()
+        for entry in raw[key]
+    )
+
+
+def _by_id(entries: list[Any], value: Any) -> dict[int | str, Any]:
+    known = {}
+    for entry in entries:
+        if (key := coco_key(entry["id"])) in known:
+            raise ValueError(f"the id {key!r} is used twice")
+        known[key] = value(entry)
+    return known
+
+
+def _objects(
+    image: dict[str, Any], entries: list[tuple[int, Any]], labels: dict[Any, str], size: Size
+) -> list[Drawn]:
+    check_size(coco_size(image.get("width"), image.get("height")), size)
+    drawn = []
+    for number, entry in entries:
+        with naming(f"annotation {number}"):
+            if (category := coco_key(entry["category_id"])) not in labels:
+                raise ValueError(f"its category_id {category!r} is not listed")
+            shape, given = entry.get("segmentation"), entry.get("bbox") or [None]
+            box = None if None in given else corners(*map(float, given))
+            if (mask := coco_mask(shape, size)) is None and box is None:
+                raise ValueError("it has neither a bbox nor a segmentation")
+            drawn.append(Drawn(labels[category], box, mask, traced=isinstance(shape, list)))
+    return drawn

@@ -1,0 +1,90 @@
+"""Opening what `--corrections` names: a file or a zip, as a tool gives it."""
+
+import json
+import zipfile
+import zlib
+from collections.abc import Iterator
+from pathlib import Path, PurePosixPath
+from typing import Any, NamedTuple
+
+import xxhash
+
+from sam3_triton.errors import InvalidInput
+from sam3_triton.workflows.label.corrections import coco, cvat, label_studio
+from sam3_triton.workflows.label.corrections.sheets import Sheet, text_of
+
+MAX_BYTES = 2_000_000_000  # of labels in one file, unpacked
+_FORMATS = "COCO, Label Studio's JSON, or CVAT for images"
+_OTHER_COCO = ("captions_", "person_keypoints_", "image_info_", "labels_", "panoptic_", "stuff_")
+
+
+class Export(NamedTuple):
+    path: Path
+    digest: str
+    sheets: list[Sheet]
+
+
+def read_export(path: Path) -> Export:
+    digest, sheets = xxhash.xxh3_128(), list[Sheet]()
+    try:
+        for source, data in _members(path):
+            digest.update(data)
+            sheets += _sheets(data, source, str(path.absolute()))
+    except OSError as error:
+        raise InvalidInput(f"cannot read {path}: {error.strerror or error}") from None
+    except (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError) as error:
+        raise InvalidInput(f"cannot unpack {path}: {error}") from None
+    if not sheets:
+        raise InvalidInput(f"{path} holds no image's labels; give {_FORMATS}")
+    return Export(path, digest.hexdigest(), sheets)
+
+
+def parse_json(data: bytes, source: str) -> Any:
+    try:
+        return json.loads(data)  # from bytes, it tells UTF-8 from UTF-16
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise InvalidInput(f"{source}, line {line}: this is not UTF-8; save it as that") from None
+    except (ValueError, RecursionError) as error:
+        raise InvalidInput(f"{source} is not JSON: {error}") from None
+
+
+def _members(path: Path) -> Iterator[tuple[str, bytes]]:
+    with path.open("rb") as file:
+        if file.peek(2)[:2] != b"PK":
+            _check_length(path, path.stat().st_size)
+            yield str(path), file.read()
+            return
+        with zipfile.ZipFile(file) as archive:
+            members = [x for x in archive.infolist() if _holds_labels(PurePosixPath(x.filename))]
+            _check_length(path, sum(member.file_size for member in members))
+            for member in members:
+                yield f"{path}: {member.filename}", archive.read(member)
+
+
+def _holds_labels(member: PurePosixPath) -> bool:
+    if member.name.startswith((".", *_OTHER_COCO)) or member.name in ("notes.json", "task.json"):
+        return False
+    return member.suffix.lower() == ".json" or member.name == "annotations.xml"
+
+
+def _check_length(path: Path, length: int) -> None:
+    if length > MAX_BYTES:
+        raise InvalidInput(f"{path} has {length:,} bytes of labels; the limit is {MAX_BYTES:,}")
+
+
+def _sheets(data: bytes, source: str, line: str) -> list[Sheet]:
+    start = text_of(data[:4096]).lstrip()[:1]
+    if start == "<":
+        return cvat.read(data, source, line)
+    if start not in ("[", "{"):
+        raise InvalidInput(f"{source} is none of {_FORMATS}")
+    raw = parse_json(data, source)
+    if isinstance(raw, list) or "data" in raw:
+        return label_studio.read(raw if isinstance(raw, list) else [raw], source)
+    sheets = coco.read(raw, source, line)
+    if not raw["annotations"] and "Label Studio" in str(raw.get("info")):
+        raise InvalidInput(
+            f"{source} has no annotation. Label Studio leaves brushes out of COCO: export as JSON"
+        )
+    return sheets

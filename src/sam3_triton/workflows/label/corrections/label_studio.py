@@ -1,0 +1,94 @@
+"""The annotations in Label Studio's JSON export."""
+
+from collections import defaultdict
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from sam3_triton.errors import InvalidInput
+from sam3_triton.masks import brush, rle
+from sam3_triton.workflows.label.corrections import sheets
+from sam3_triton.workflows.label.corrections.sheets import Drawn, Sheet
+from sam3_triton.workflows.label.sources import SUFFIXES
+from sam3_triton.workflows.shapes import Size, coco_size, naming
+
+_SHAPES = ("brush", "polygon", "rectangle", "ellipse")
+_UNREAD_SHAPES = ("bitmask", "vector", "magicwand")
+
+
+def read(tasks: list[Any], source: str) -> list[Sheet]:
+    """One sheet for each annotation that was submitted. Drafts and predictions do not count."""
+    found = []
+    for number, task in enumerate(tasks, 1):
+        if not isinstance(task, dict) or not isinstance(task.get("data"), dict):
+            raise InvalidInput(
+                f"{source} is a list, but not of Label Studio's tasks: export as JSON, not "
+                "JSON-MIN. COCO needs its images and categories too"
+            )
+        with naming(f"{source}: task {task.get('id', number)}"):
+            done = [x for x in task.get("annotations") or () if not x.get("was_cancelled")]
+            picture, settings, *flags = [*str(task["data"].get("sam3") or "").split(), "", ""]
+            for annotation in [x for x in done if x.get("ground_truth")] or done:
+                place = (task.get("project"), task.get("id"), annotation.get("id"))
+                sheet = Sheet(
+                    _address(task["data"]),
+                    partial(_objects, annotation["result"]),
+                    f"label-studio {place}",
+                    masks_only=not any("rectangle" in x["type"] for x in annotation["result"]),
+                    confirmed=True,
+                    settings=settings,
+                    picture=picture,
+                    was_corrected="corrected" in flags if settings else None,
+                )
+                found.append(sheet)
+    if not found:
+        raise InvalidInput(f"{source} has no annotation: submit some tasks, and export them again")
+    return found
+
+
+def _address(data: dict[str, Any]) -> str:
+    texts = [value for value in (data.get("image"), *data.values()) if isinstance(value, str)]
+    pictures = (text for text in texts if any(suffix in text.lower() for suffix in SUFFIXES))
+    if not (address := next(pictures, data.get("image"))):
+        raise ValueError("its data names no image")
+    return str(address)
+
+
+def _objects(results: list[Any], size: Size) -> list[Drawn]:
+    regions = defaultdict(list)  # where shape and label are separate controls, they share an id
+    for number, result in enumerate(results):
+        regions[result.get("id", number)].append(result)
+    drawn = []
+    for key, parts in regions.items():
+        with naming(f"the region {key}"):
+            names = [name for x in parts if x["type"].endswith("labels") for name in _labels(x)]
+            kinds = {part["type"].removesuffix("labels"): part for part in reversed(parts)}
+            for kind in kinds.keys() & _UNREAD_SHAPES:
+                raise ValueError(f"a {kind} is not read; use a brush, a polygon or a rectangle")
+            if kind := next((kind for kind in _SHAPES if kind in kinds), ""):
+                if not names:
+                    raise ValueError("it has no label")
+                shape = _shape(kind, kinds[kind], size)
+                drawn += [shape._replace(label=name) for name in dict.fromkeys(names)]
+    return drawn
+
+
+def _labels(result: dict[str, Any]) -> list[str]:
+    return list(map(str, result["value"].get(result["type"]) or ()))
+
+
+def _shape(kind: str, result: dict[str, Any], size: Size) -> Drawn:
+    sheets.check_size(coco_size(result.get("original_width"), result.get("original_height")), size)
+    value, scale = result["value"], np.divide(size, 100)
+    if kind == "brush":
+        return Drawn("", None, rle.encode(brush.decode(value["rle"], size[1], size[0], 2**30)))
+    if kind == "polygon":
+        return sheets.polygons("", [np.reshape(value["points"], (-1, 2)) * scale], size)
+    origin, degrees = scale * (value["x"], value["y"]), float(value.get("rotation") or 0)
+    if kind == "ellipse":
+        return sheets.ellipse(
+            "", origin, scale * (value["radiusX"], value["radiusY"]), degrees, size
+        )
+    box = sheets.corners(*origin.tolist(), *(scale * (value["width"], value["height"])).tolist())
+    return sheets.rectangle("", box, degrees, origin, size)

@@ -1,0 +1,67 @@
+"""Every edit that a run has read, as the person made it and as it was merged. None is deleted."""
+
+import json
+import zlib
+from typing import Any, NamedTuple
+
+from sam3_triton.workflows.label.database import Database
+from sam3_triton.workflows.label.labelled import Correction
+from sam3_triton.workflows.label.things import Thing
+
+
+class Edit(NamedTuple):
+    run: int  # that read it
+    line: str  # see `Sheet.line`. Empty for what is no person's file
+    own: list[Thing]
+    result: Correction | None  # None where the image was handed back to the model
+    conflicts: list[dict[str, Any]]  # that are open after it
+
+
+class Ledger:
+    """Safe across threads. Edits belong to one version of a picture, and wait if it changes."""
+
+    def __init__(self, database: Database) -> None:
+        self._ask = database.ask
+
+    def is_empty(self) -> bool:
+        return not self._ask("SELECT 1 FROM corrections LIMIT 1")
+
+    def edits(self, image: int, version: str | None) -> list[Edit]:
+        """Oldest first."""
+        query = "SELECT run, line, state FROM corrections WHERE image = ? AND version = ?"
+        return [_edit(*row) for row in self._ask(f"{query} ORDER BY id", image, version)]
+
+    def last(self, image: int, version: str | None, until: int = 2**62) -> Edit | None:
+        query = """SELECT run, line, state FROM corrections
+            WHERE image = ? AND version = ? AND run <= ? ORDER BY id DESC LIMIT 1"""
+        return next((_edit(*row) for row in self._ask(query, image, version, until)), None)
+
+    def correction(self, image: int, version: str | None, until: int = 2**62) -> Correction | None:
+        """As of the end of that run."""
+        return edit.result if (edit := self.last(image, version, until)) else None
+
+    def versions(self) -> list[tuple[int, str]]:
+        """The images that have edits, shelved ones too, each with the picture that they are of."""
+        return self._ask("SELECT DISTINCT image, version FROM corrections")
+
+    def add(self, image: int, version: str, edit: Edit) -> None:
+        result = edit.result and (edit.result.things, edit.result.frozen, edit.result.rejected)
+        state = zlib.compress(json.dumps([edit.own, result, edit.conflicts]).encode())
+        row = (image, version, edit.run, edit.line.encode(errors="replace").decode(), state)
+        self._ask("INSERT INTO corrections VALUES (NULL, ?, ?, ?, ?, ?)", *row)
+
+    def has_seen(self, mark: str) -> bool:
+        return bool(self._ask("SELECT 1 FROM seen WHERE mark = ?", mark))
+
+    def see(self, mark: str) -> None:
+        self._ask("REPLACE INTO seen VALUES (?)", mark)
+
+
+def _edit(run: int, line: str, state: bytes) -> Edit:
+    own, result, conflicts = json.loads(zlib.decompress(state))
+    result = result and Correction(_things(result[0]), result[1], _things(result[2]))
+    return Edit(run, line, _things(own), result, conflicts)
+
+
+def _things(rows: list[Any]) -> list[Thing]:
+    return [thing._replace(box=tuple(thing.box)) for thing in map(Thing._make, rows)]

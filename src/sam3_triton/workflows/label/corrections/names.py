@@ -1,0 +1,89 @@
+"""Which of our images another tool means by a path or an address."""
+
+import re
+import unicodedata
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from urllib.parse import parse_qs, unquote, urlsplit
+
+from sam3_triton.workflows.label import layout
+from sam3_triton.workflows.label.store import Entry
+from sam3_triton.workflows.label.written import Written
+
+Parts = tuple[str, ...]
+
+_UPLOADED = re.compile(r"^[0-9a-f]{8}(-|__)")  # Label Studio's prefix
+
+
+class Names:
+    def __init__(self, entries: Sequence[Entry], written: Written) -> None:
+        by_id = {entry.id: entry for entry in entries}
+        present = {entry.name for entry in entries if entry.stamp}
+        paths = [
+            (entry.name, entry)
+            for entry in entries
+            if not (entry.page or layout.is_video(entry.name))
+            and (entry.stamp or entry.name not in present)
+        ]
+        paths += [
+            (file.path.partition("/")[2], by_id[file.image])
+            for file in written.files()
+            if file.kind in layout.COPIES and file.image in by_id
+        ]
+        self._exact: dict[str, set[Entry]] = defaultdict(set)
+        self._by_end: dict[str, list[tuple[Parts, Entry]]] = defaultdict(list)
+        self._by_picture: dict[str, list[Entry]] = defaultdict(list)
+        for path, entry in paths:
+            self._exact[path].add(entry)
+            self._by_end[_loose(_parts(path)[-1])].append((_parts(path), entry))
+        for entry in entries:
+            self._by_picture[entry.picture].append(entry)
+
+    def find(self, name: str, picture: str = "") -> Entry:
+        """Raises a ValueError unless it can be only one."""
+        found = next(filter(None, self._guesses(name)), set())
+        if picture:  # which also finds it under a new name
+            twins = set(self._by_picture.get(picture, ()))
+            if not (found := found & twins or twins):
+                raise ValueError("its picture has changed since, or is not in the folder")
+        if len(found) > 1:
+            raise ValueError(f"it could be {' or '.join(sorted(x.title for x in found)[:3])}")
+        if not found:
+            raise ValueError("the folder has no such image")
+        return found.pop()
+
+    def _guesses(self, name: str) -> Iterator[set[Entry]]:
+        """The surest first. Folders that contradict ours mean another image: names repeat."""
+        yield set(self._exact.get(name, ()))
+        if not (parts := _parts(_path_in(name))):
+            return
+        uploaded = _UPLOADED.sub("", parts[-1])
+        tails = [parts, parts[1:]] if parts[0] == "images" and parts[1:] else [parts]
+        tails += [(uploaded,)] * (uploaded != parts[-1])
+        for spell in (str, str.casefold, _loose):
+            for tail in tails:
+                depths = defaultdict(set)
+                for ours, entry in self._by_end.get(_loose(tail[-1]), ()):
+                    depth = min(len(ours), len(tail))
+                    if list(map(spell, ours[-depth:])) == list(map(spell, tail[-depth:])):
+                        depths[depth, len(ours) <= len(tail) > 1].add(entry)
+                yield depths[max(depths)] if depths else set()
+
+
+def _path_in(address: str) -> str:
+    if not address.startswith(("/data/", "/storage-data/")) and "://" not in address:
+        return address
+    split = urlsplit(address)
+    query = parse_qs(split.query.replace("+", "%2B"), errors="surrogateescape")
+    return (query.get("d") or query.get("filepath") or [unquote(split.path)])[0]
+
+
+def _parts(path: str) -> Parts:
+    parts = re.split(r"[/\\]", unicodedata.normalize("NFC", path))
+    return tuple(part for part in parts if part not in ("", ".", ".."))
+
+
+def _loose(part: str) -> str:
+    """As an upload form leaves it, and in any file type."""
+    stem = part.rpartition(".")[0] or part
+    return re.sub(r"[^-\w.]", "", stem.strip().replace(" ", "_")).casefold()

@@ -1,0 +1,65 @@
+"""The runs that a store has seen, from which the labels that each one wrote follow."""
+
+import json
+import threading
+from typing import Any
+
+from sam3_triton.workflows.label.candidates import Answer
+from sam3_triton.workflows.label.labelled import Correction, Labelled
+from sam3_triton.workflows.label.lineage import Lineage
+from sam3_triton.workflows.label.recipe import Recipe
+from sam3_triton.workflows.label.store import Store
+
+
+class History:
+    """Making one starts a run. Safe across threads."""
+
+    def __init__(self, store: Store, settings: dict[str, Any]) -> None:
+        self._store, self._ask = store, store.database.ask
+        self._lock = threading.RLock()
+        self._by_run: dict[int, Recipe] = {}
+        self._by_text: dict[str, Recipe] = {}
+        self.lineage = Lineage(store.database)
+        self.finished: int | None = store.database.fact("finished")  # the last run that did
+        self.previous = self.recipe_of(self.finished) if self.finished else None
+        self.recipe = Recipe(settings, self.lineage)
+        row = (self.recipe.digest, json.dumps(settings))
+        ((self.run,),) = self._ask("INSERT INTO runs VALUES (NULL, ?, ?) RETURNING id", *row)
+        store.written.run = self.run
+
+    def finish(self) -> None:
+        self._store.database.set_fact("finished", self.run)
+
+    def recipe_of(self, run: int) -> Recipe:
+        with self._lock:
+            if run not in self._by_run:
+                ((text,),) = self._ask("SELECT settings FROM runs WHERE id = ?", run)
+                if text not in self._by_text:
+                    self._by_text[text] = Recipe(json.loads(text), self.lineage)
+                self._by_run[run] = self._by_text[text]
+            return self._by_run[run]
+
+    def last_with(self, digest: str) -> int | None:
+        """The last earlier run that had these settings."""
+        query = "SELECT max(id) FROM runs WHERE digest = ? AND id < ?"
+        return self._ask(query, digest, self.run)[0][0]
+
+    def before(self, run: int) -> int | None:
+        return self._ask("SELECT max(id) FROM runs WHERE id < ?", run)[0][0]
+
+    def answer(self, image: int, version: str | None, run: int) -> Answer | None:
+        """All that the model of that run had said of the picture by its end."""
+        known = None
+        for asked_in, data in self._store.answers(image, version, self.recipe_of(run).asker, run):
+            answer = self.recipe_of(asked_in).read_answer(data)
+            known = known.then(answer) if known else answer
+        return known
+
+    def labels(
+        self, image: int, version: str | None, run: int, correction: Correction | None
+    ) -> Labelled | None:
+        """None if that run did not label the picture."""
+        recipe, answer = self.recipe_of(run), self.answer(image, version, run)
+        if answer is None or recipe.lacking(answer):
+            return None
+        return Labelled.of(recipe, answer, correction, self.lineage)

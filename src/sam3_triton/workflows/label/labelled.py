@@ -1,0 +1,94 @@
+"""An image's labels in one run: a person's corrections, and the model's objects for the rest."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from functools import cached_property
+
+import xxhash
+
+from sam3_triton.detections import Detections
+from sam3_triton.workflows.label import things
+from sam3_triton.workflows.label.candidates import Answer
+from sam3_triton.workflows.label.lineage import Lineage
+from sam3_triton.workflows.label.recipe import Recipe
+from sam3_triton.workflows.label.things import Thing
+from sam3_triton.workflows.shapes import Size
+
+
+@dataclass(frozen=True)
+class Correction:
+    """An image as people have left it."""
+
+    things: list[Thing]
+    frozen: list[int]  # the kinds that they have seen in it, to which the model adds nothing
+    rejected: list[Thing] = field(default_factory=list)  # what they deleted
+
+
+@dataclass(frozen=True, eq=False)
+class Labelled:
+    recipe: Recipe
+    size: Size
+    things: list[Thing]  # best first, each of one of the recipe's kinds
+    candidates: list[Thing] = field(default_factory=list)
+    answer: Answer | None = None
+    corrected: bool = False
+    frozen: set[int] = field(default_factory=set)
+    waiting: list[Thing] = field(default_factory=list)  # corrected, and of no class of this run
+
+    @classmethod
+    def of(
+        cls, recipe: Recipe, answer: Answer, correction: Correction | None, lineage: Lineage
+    ) -> "Labelled":
+        size, candidates = answer.size, recipe.candidates(answer)
+        if correction is None:
+            return cls(recipe, size, recipe.choose(answer, (), candidates), candidates, answer)
+        kept, waiting = placed(correction.things, recipe, lineage)
+        frozen = lineage.covered(correction.frozen, recipe.kinds)
+        taken = {thing.key for thing in kept}
+        new = [x for x in recipe.choose(answer, frozen, candidates) if x.key not in taken]
+        if recipe.one_label:  # a person's label is the best one
+            both = [thing._replace(score=2.0) for thing in kept] + new
+            finders = [False] * len(kept) + [True] * len(new)
+            new = [x for x in things.without_doubles(both, size, finders) if x.score < 2]
+        new = new[: recipe.most and max(recipe.most - len(kept), 0)]
+        chosen = things.best_first(kept + new)
+        return cls(recipe, size, chosen, candidates, answer, True, frozen, waiting)
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether the recipe has a class for every object. Only a person's sheet may not."""
+        return all(thing.kind in self.recipe.index_of for thing in self.things)
+
+    @cached_property
+    def warnings(self) -> list[str]:
+        return self.recipe.warnings(self.answer) if self.answer else []
+
+    @cached_property
+    def indexes(self) -> list[int]:
+        return [self.recipe.index_of[thing.kind] for thing in self.things]
+
+    @cached_property
+    def found(self) -> Detections:
+        """Its prompts are the classes. A box that has no mask is its own mask."""
+        return things.as_detections(self.things, self.size, self.indexes, self.recipe.names)
+
+    def digest(self, boxes: bool = False, masks: bool = False, more: object = None) -> str:
+        """Of the objects' classes and of these parts: a file of them is written if it changes."""
+        found, state = self.found, xxhash.xxh3_64(repr((self.indexes, more)).encode())
+        state.update(found.boxes.tobytes() if boxes else b"")
+        for counts in (found.rles or ()) if masks else ():
+            state.update(f"{counts}\n".encode())
+        return state.hexdigest()
+
+
+def placed(
+    corrected: Iterable[Thing], recipe: Recipe, lineage: Lineage
+) -> tuple[list[Thing], list[Thing]]:
+    """Those that have a class in this recipe, under it; and the others."""
+    kept, waiting = [], []
+    for thing in corrected:
+        if (kind := lineage.place(thing, recipe.kinds)) is None:
+            waiting.append(thing)
+        else:
+            kept.append(thing._replace(kind=kind))
+    return kept, waiting
