@@ -4,10 +4,13 @@ from collections import defaultdict
 from functools import partial
 from typing import Any
 
+import numpy as np
+
 from sam3_triton.errors import InvalidInput
 from sam3_triton.workflows.label.corrections.sheets import Drawn, Sheet, check_size, corners
 from sam3_triton.workflows.shapes import Size, coco_key, coco_mask, coco_size, naming
 
+_STUDIO = "Label Studio"
 _OUR_FIELDS = {
     "images": {"id", "file_name", "width", "height", "corrected"},
     "annotations": {
@@ -37,16 +40,22 @@ def read(raw: Any, source: str, line: str, names: list[str] | None = None) -> li
             if image not in images and names is None:  # in our file, it went with its image
                 raise ValueError(f"its image_id {image!r} is not listed")
             objects[image].append((number, entry))
-    info = raw.get("info")
-    settings = str(info.get("settings") or "") if isinstance(info, dict) else ""
+    info = raw["info"] if isinstance(raw.get("info"), dict) else {}
+    settings, tool = str(info.get("settings") or ""), info.get("contributor")
+    if tool == f"{_STUDIO} Converter" or (tool == _STUDIO and not objects):
+        raise InvalidInput(
+            f"{source} has lost what was brushed: {_STUDIO}'s COCO exports leave brushes out, or "
+            "fill their holes and split their pieces. Export as JSON"
+        )
     listed = None if names else list(labels.values())
     with naming(f"{source}: an image"):
         return [
             Sheet(
                 str(image["file_name"]),
-                partial(_objects, image, objects[key], labels),
+                partial(_objects, image, objects[key], labels, tool == _STUDIO),
                 line,
                 listed,
+                confirmed=tool == _STUDIO and bool(objects[key]),
                 settings=settings,
                 was_corrected=bool(image.get("corrected")) if settings else None,
             )
@@ -73,15 +82,25 @@ def _by_id(entries: list[Any], value: Any) -> dict[int | str, Any]:
 
 
 def _objects(
-    image: dict[str, Any], entries: list[tuple[int, Any]], labels: dict[Any, str], size: Size
+    image: dict[str, Any],
+    entries: list[tuple[int, Any]],
+    labels: dict[Any, str],
+    is_studios: bool,
+    size: Size,
 ) -> list[Drawn]:
-    check_size(coco_size(image.get("width"), image.get("height")), size)
+    stated = coco_size(image.get("width"), image.get("height"))
+    # Of a rotated photograph, Label Studio gives the stored size, and stretches polygons to it.
+    is_stretched = is_studios and stated != size and stated == size[::-1]
+    check_size(None if is_stretched else stated, size)
     drawn = []
     for number, entry in entries:
         with naming(f"annotation {number}"):
             if (category := coco_key(entry["category_id"])) not in labels:
                 raise ValueError(f"its category_id {category!r} is not listed")
             shape, given = entry.get("segmentation"), entry.get("bbox") or [None]
+            if is_stretched and shape:
+                shape = [(np.reshape(one, (-1, 2)) * size / stated).ravel() for one in shape]
+                given = [None]
             box = None if None in given else corners(*map(float, given))
             if (mask := coco_mask(shape, size)) is None and box is None:
                 raise ValueError("it has neither a bbox nor a segmentation")

@@ -82,9 +82,4 @@ def _sheets(data: bytes, source: str, line: str) -> list[Sheet]:
     raw = parse_json(data, source)
     if isinstance(raw, list) or "data" in raw:
         return label_studio.read(raw if isinstance(raw, list) else [raw], source)
-    sheets = coco.read(raw, source, line)
-    if not raw["annotations"] and "Label Studio" in str(raw.get("info")):
-        raise InvalidInput(
-            f"{source} has no annotation. Label Studio leaves brushes out of COCO: export as JSON"
-        )
-    return sheets
+    return coco.read(raw, source, line)
