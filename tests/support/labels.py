@@ -68,3 +68,35 @@ def coco_ap(annotations, kind, category=None):
         judge.accumulate()
         judge.summarize()
     return judge.stats[:2].tolist()
+
+
+def objects(out, file="annotations.json"):
+    """Each image's annotations by its name, with the class's name for `label`."""
+    coco = read(out / file)
+    names = {category["id"]: category["name"] for category in coco["categories"]}
+    return {
+        image["file_name"]: [
+            a | {"label": names[a["category_id"]]}
+            for a in coco["annotations"]
+            if a["image_id"] == image["id"]
+        ]
+        for image in coco["images"]
+    }
+
+
+def labels(out, name):
+    return sorted(annotation["label"] for annotation in objects(out)[name])
+
+
+def yolo_file(out, stem):
+    (path,) = out.glob(f"labels/*/{stem}.txt")
+    return path
+
+
+@contextlib.contextmanager
+def editing(path, target=None):
+    """A JSON file's value, or a text file's lines. Saved over it, or else as `target`."""
+    is_json = path.suffix == ".json"
+    yield (value := read(path) if is_json else path.read_text().splitlines())
+    text = json.dumps(value) if is_json else "".join(f"{line}\n" for line in value)
+    (target or path).write_text(text)

@@ -5,11 +5,13 @@ import shutil
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 from PIL import Image
-from support.labels import SHAPES, TRUTH, coco_ap, contents, read
+from pycocotools.coco import COCO
+from support.labels import SHAPES, TRUTH, coco_ap, contents, editing, mask_iou, read, yolo_file
 from support.scenes import ROOT, SCENES
-from support.servers import wait_for
+from support.servers import metric, wait_for
 
 from sam3_triton import Box
 
@@ -26,6 +28,48 @@ def test_the_scenes_reach_their_ap_and_evaluate_agrees(sam3, server, out):
     status, table, _ = sam3("evaluate", TRUTH, "--url", server.grpc, "--conf", 0.5)
     wanted = ["all", "36", f"{overall['box_ap']:.3f}", f"{overall['mask_ap']:.3f}"]
     assert status == 0 and table.splitlines()[5].split()[:4] == wanted
+
+
+@pytest.mark.filterwarnings("ignore:OpenCV")
+def test_round_the_loop(sam3, server, faded, out):
+    def requests(prompt, *flags):
+        before = metric(server, "sam3_requests")
+        command = ["label", faded, "--prompt", prompt, "--output", out, "--url", server.grpc]
+        status, _, messages = sam3(*command, *flags)
+        assert status == 0
+        return metric(server, "sam3_requests") - before, messages
+
+    assert requests("ring", "--format", "yolo", "--val", 0.25, "--test", 0.25)[0] == 4
+    assert requests("ring", "--format", "yolo", "--conf", 0.2)[0] == 0
+    with editing(yolo_file(out, "a")) as lines:
+        assert len(lines) == 3
+        del lines[2]
+    with editing(yolo_file(out, "c")) as lines:
+        lines[0] = "0 0.85 0.85 0.2 0.2"
+    count, messages = requests("ring", "--format", "yolo", "--conf", 0.2)
+    assert count == 1, "the drawn box's mask"
+    assert "corrected by hand: 2" in messages and "Suggested threshold for ring" in messages
+    for format, count in (("coco", 4), ("yolo-seg", 0), ("png", 0)):
+        assert requests("circle,ring", "--format", format, "--conf", 0.2)[0] == count
+
+    coco, supervision = COCO(str(out / "annotations.json")), pytest.importorskip("supervision")
+    counts = [[a["category_id"] for a in coco.imgToAnns[n]] for n in coco.imgs]
+    assert [(own.count(1), own.count(2)) for own in counts] == [(0, 2), (0, 3), (3, 3), (2, 3)]
+    for split in ("train", "val", "test"):
+        part = COCO(str(out / f"{split}.json"))
+        paths = (str(out / x) for x in (f"images/{split}", f"labels/{split}", "data.yaml"))
+        yolo = supervision.DetectionDataset.from_yolo(*paths)
+        assert len(yolo) == len(part.imgs) > 0 and yolo.classes == ["circle", "ring"]
+        for image in part.imgs.values():
+            name, own = image["file_name"], part.imgToAnns[image["id"]]
+            theirs = yolo.annotations[str(out / "images" / split / name)]
+            painted = np.asarray(Image.open(out / "instances" / name))
+            assert own == coco.imgToAnns[image["id"]]
+            assert [a["category_id"] - 1 for a in own] == theirs.class_id.tolist()
+            for row, mask in enumerate(part.annToMask(a) > 0 for a in own):
+                assert (
+                    min(mask_iou(mask, theirs.mask[row]), mask_iou(mask, painted == row + 1)) > 0.9
+                )
 
 
 def test_a_killed_run_resumes_to_the_same_files(sam3, server, tmp_path, out):
@@ -68,7 +112,9 @@ def test_a_phrase_that_is_too_long_names_its_line(sam3, server, folder, out, tmp
     status, _, messages = sam3(*command)
     assert status == 2 and "classes.txt, line 3: prompt 2 has 40 tokens" in messages
     classes.write_text("ring\n", "utf-16")
-    assert sam3(*command)[0] == 0, "a run with no answers yet takes new settings"
+    assert sam3(*command)[0] == 0
+    classes.write_text("ring\n\n" + "red " * 40, "utf-16")
+    assert "classes.txt, line 3: prompt 2 has" in sam3(*command)[2], "though it is asked alone"
 
 
 def test_an_exemplar_in_process(sam3, pipeline, tmp_path, out):
@@ -81,7 +127,7 @@ def test_an_exemplar_in_process(sam3, pipeline, tmp_path, out):
     assert status == 0 and json.loads(printed)["classes"]["disc"]["objects"] >= 2
     pipeline.exemplar(SCENES / "scene1.png", Box(29, 34, 118, 118), "disc").save(saved)
     status, _, messages = sam3(*command, "--checkpoint", "demo", "--device", "cpu")
-    assert status == 2 and "other settings" in messages
+    assert status == 0 and "from an earlier run" not in messages, "it is another question"
 
 
 def test_tiles(sam3, server, tmp_path, out):

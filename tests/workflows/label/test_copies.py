@@ -118,3 +118,17 @@ def test_a_page_that_was_cut_off_is_reported(run, inbox, picture):
     for _ in range(2):
         summary = run()
         assert (summary.images, list(summary.skipped)) == (1, ["scan.tif, page 2"])
+
+
+@pytest.mark.parametrize("is_beside", [True, False], ids=["beside the input", "elsewhere"])
+def test_label_studios_tasks_open_in_a_browser(model, picture, tmp_path, is_beside):
+    pytest.importorskip("pillow_heif").register_heif_opener()
+    (folder := tmp_path / "root/photos").mkdir(parents=True)
+    out = tmp_path / ("root/out" if is_beside else "out")
+    for number, name in enumerate(("a.heic", "b.TIF", "c.png")):
+        picture(number).save(folder / name)
+    label_folder(model, folder, "ring", out, format="label-studio-boxes", review=0)
+    for task in read(out / "tasks.json"):
+        name = unquote(task["data"]["image"]).partition("?d=")[2]
+        with Image.open((folder.parent if is_beside else out) / name) as shown:
+            assert ".." not in name and shown.format in ("JPEG", "PNG") and shown.size == (160, 120)

@@ -4,10 +4,11 @@ import shutil
 
 import pytest
 from PIL import Image, PngImagePlugin
-from support.labels import coco_ids, contents, read, same_pixels, yolo_splits
+from support.labels import coco_ids, contents, read, same_pixels, yolo_file, yolo_splits
 
-from sam3_triton import InvalidInput
+from sam3_triton import InvalidInput, ServerError
 from sam3_triton.workflows.evaluate import evaluate_file
+from sam3_triton.workflows.label import label_folder
 
 CORRECTED = "0 0.5 0.5 0.1 0.1\n"
 
@@ -15,11 +16,6 @@ CORRECTED = "0 0.5 0.5 0.1 0.1\n"
 def empty(folder):
     for path in folder.iterdir():
         path.unlink()
-
-
-def labels_of(out, stem):
-    (path,) = out.glob(f"labels/*/{stem}.txt")
-    return path
 
 
 def dataset(out):
@@ -87,7 +83,7 @@ def test_an_empty_folder_deletes_nothing(run, inbox, out):
 @pytest.mark.parametrize("length", [0, 500])
 def test_a_truncated_source_keeps_its_copy(run, model, inbox, out, length):
     run()
-    labels_of(out, "3").write_text(CORRECTED)
+    yolo_file(out, "3").write_text(CORRECTED)
     before, whole = dataset(out), (inbox / "3.png").read_bytes()
     (inbox / "3.png").write_bytes(whole[:length])
     summary = run(prune=True)
@@ -121,7 +117,7 @@ def test_yolo_has_no_labels_without_an_image(run, inbox, out, tmp_path):
     run(val=0.3)
     before = dataset(out)
     stem = next(stem for stem, split in yolo_splits(out).items() if split == "val")
-    (out / f"images/val/{stem}.png").unlink()
+    shutil.rmtree(out / "images")
     away = (inbox / f"{stem}.png").rename(tmp_path / "away.png")
     assert run().left_out == 1 and len(yolo_splits(out)) == 9
     away.rename(inbox / f"{stem}.png")
@@ -141,7 +137,7 @@ def test_the_last_copy_of_an_image_survives(run, inbox, out, tmp_path, later):
 def test_a_renamed_or_retagged_image_keeps_its_corrections(run, model, inbox, out, picture):
     run(overlays=True)
     for stem in "1234":
-        labels_of(out, stem).write_text(stem)
+        yolo_file(out, stem).write_text(stem)
     (inbox / "sub").mkdir()
     (inbox / "1.png").rename(inbox / "sub/one.png")
     for old, new in (("2", "spare"), ("3", "2"), ("spare", "3")):
@@ -152,10 +148,28 @@ def test_a_renamed_or_retagged_image_keeps_its_corrections(run, model, inbox, ou
     model.calls = 0
     summary = run(overlays=True)
     assert (summary.images, summary.kept_without_source, model.calls) == (10, 0, 0)
-    assert [labels_of(out, stem).read_text() for stem in ("sub__one", *"324")] == [*"1234"]
+    assert [yolo_file(out, stem).read_text() for stem in ("sub__one", *"324")] == [*"1234"]
     assert same_pixels(next(out.glob("images/*/2.png")), inbox / "2.png")
     assert len(yolo_splits(out)) == len(list(out.glob("overlays/**/*.jpg"))) == 10
     assert not list(out.glob("edited-*"))
+
+
+def test_labels_that_cannot_be_renewed_do_not_keep_old_class_numbers(run, model, inbox, out):
+    run()
+    segment, unlucky = model.segment, (inbox / "3.png").read_bytes()
+
+    def failing(image, *arguments, **options):
+        if image == unlucky:
+            raise ServerError("out of memory")
+        return segment(image, *arguments, **options)
+
+    model.segment = failing
+    assert (
+        label_folder(model, inbox, ["ring", "circle"], out, format="yolo", review=0).left_out == 1
+    )
+    assert len(yolo_splits(out)) == 9
+    model.segment = segment
+    assert run().images == 10
 
 
 def test_ids_are_for_ever(run, inbox, out, picture):

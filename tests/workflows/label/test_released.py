@@ -8,7 +8,7 @@ from contextlib import closing
 import numpy as np
 import pytest
 from PIL import Image
-from support.labels import coco_ids, contents, read, same_pixels, yolo_splits
+from support.labels import coco_ids, contents, editing, objects, read, same_pixels, yolo_splits
 from support.scenes import ROOT, SCENES
 
 from sam3_triton import Box, Exemplar
@@ -54,6 +54,39 @@ def test_a_run_keeps_its_splits_and_corrections(run, inbox, out, val):
     assert splits.items() < yolo_splits(out).items()
     assert labels.items() < contents(out / "labels").items()
     assert not [*out.glob("edited-*"), *out.glob("replaced-*")]
+
+
+def test_old_answers_serve_until_they_lack_something(run, model, inbox, out):
+    def ids():
+        return {a["id"]: a["segmentation"] for a in read(out / "annotations.json")["annotations"]}
+
+    before = ids()
+    run()
+    model.calls = 0
+    strict = label_folder(model, inbox, {"round": ["circle", "ring"]}, out, conf=0.9999)
+    assert 0 < strict.objects["round"] < 21 and not model.calls
+    assert run(conf=0.1).resumed == 1 and before.items() <= ids().items()
+
+
+def test_filtered_answers_serve_only_their_own_settings(run, out):
+    with closing(sqlite3.connect(out / ".sam3-label/run.sqlite")) as database, database:
+        database.execute(
+            """UPDATE facts SET value = replace(value, '"min_area": 0', '"min_area": 9')"""
+        )
+    assert run(min_area=9).resumed == 6
+    assert run().resumed == 1
+
+
+def test_edits_from_before_the_upgrade_are_read(run, out):
+    with editing(out / "labels/train/f.txt") as lines:
+        del lines[0]
+    with editing(out / "annotations.json") as coco:
+        gone = coco["annotations"].pop(0)
+    before = objects(RELEASED / "labels")
+    assert run(conf=0.2).corrected == 2
+    after = objects(out)
+    assert (after["f.jpg"], after["b.jpg"]) == (before["f.jpg"][1:], before["b.jpg"][1:])
+    assert gone["id"] == before["b.jpg"][0]["id"]
 
 
 @pytest.mark.parametrize("split", ["val", "train"], ids=["in place", "moved by hand"])

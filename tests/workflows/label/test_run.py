@@ -113,6 +113,7 @@ def test_a_corrected_label_file_is_kept(model, folder, out):
 def test_a_copied_folder_keeps_its_answers_and_corrections(model, folder, out):
     label_folder(model, folder, SHAPES, out, format="yolo", val=0, review=0)
     (out / "labels/train/scene1.txt").write_text("0 0.5 0.5 0.1 0.1\n")
+    label_folder(model, folder, SHAPES, out, format="yolo", review=0)
     before, model.calls = contents(out), 0
     for image in folder.iterdir():
         os.utime(image, (1, 1))
@@ -130,7 +131,7 @@ def test_a_copied_folder_keeps_its_answers_and_corrections(model, folder, out):
     ],
     ids=["changed", "pruned", "format", "restart"],
 )
-def test_corrections_that_cannot_stay_are_moved_aside(model, folder, out, change, options, caplog):
+def test_edited_files_that_cannot_stay_are_moved_aside(model, folder, out, change, options, caplog):
     given = {"format": "yolo", "val": 0, "review": 0}
     label_folder(model, folder, SHAPES, out, **given)
     (out / "labels/train/scene1.txt").write_text("0 0.5 0.5 0.1 0.1\n")
@@ -162,36 +163,13 @@ def test_a_torn_answer_is_asked_for_again(model, folder, out):
     assert contents(out) == before
 
 
-@pytest.mark.parametrize(
-    ("change", "message"),
-    [
-        ({"conf": 0.6}, r"prompt 1 was .*0\.5.* and is now .*0\.6"),
-        ({"classes": SHAPES[::-1]}, "prompt 1 was .*circle"),
-        ({"classes": SHAPES[:2]}, "the number of prompts was 4 and is now 2"),
-        ({"min_area": 5}, "min_area was 0 and is now 5"),
-        ({"one_label": True}, "one_label"),
-        ({"max_detections": 3}, "max_detections"),
-        ({"tile": 256}, "tile"),
-        ({"folder": SCENES}, "the folder was"),
-    ],
-)
-def test_other_settings_are_refused(model, folder, out, change, message):
-    given = {"folder": folder, "classes": SHAPES, "output": out, "review": 0}
-    label_folder(model, **given)
-    before = contents(out)
-    with pytest.raises(InvalidInput, match=message):
-        label_folder(model, **given | change)
-    assert contents(out) == before
-    assert label_folder(model, **given).resumed == 3
-
-
-@pytest.mark.parametrize("change", [{"fingerprint": "other"}, {"size": 14}, {"precision": "fp16"}])
-def test_another_model_is_refused(model, folder, out, change):
+def test_another_folder_is_refused(model, folder, out):
     label_folder(model, folder, SHAPES, out, review=0)
-    other = replace(model.info(), **change)
-    model.info = lambda: other
-    with pytest.raises(InvalidInput, match="other settings"):
-        label_folder(model, folder, SHAPES, out)
+    before = contents(out)
+    with pytest.raises(InvalidInput, match="the folder was"):
+        label_folder(model, SCENES, SHAPES, out)
+    assert contents(out) == before
+    assert label_folder(model, folder, SHAPES, out, review=0).resumed == 3
 
 
 def test_a_moved_run_resumes_and_a_newer_one_is_refused(model, folder, out):
@@ -199,8 +177,8 @@ def test_a_moved_run_resumes_and_a_newer_one_is_refused(model, folder, out):
     folder, out = folder.rename(folder.with_name("a")), out.rename(out.with_name("b"))
     assert label_folder(model, folder, SHAPES, out).resumed == 3
     with closing(sqlite3.connect(out / ".sam3-label" / "run.sqlite")) as database:
-        database.execute("PRAGMA user_version = 3")
-    with pytest.raises(InvalidInput, match="format version 3"):
+        database.execute("PRAGMA user_version = 4")
+    with pytest.raises(InvalidInput, match="format version 4"):
         label_folder(model, folder, SHAPES, out)
 
 
@@ -293,7 +271,8 @@ def test_a_server_that_returns_with_other_weights_is_noticed(model, folder, out)
     "options",
     [
         *({"conf": 50}, {"min_area": -1}, {"max_detections": 0}, {"tile": 1}, {"review": -1}),
-        *({"concurrency": 0}, {"format": "voc"}, {"val": 0.2}, {"val": 20, "format": "yolo"}),
+        *({"concurrency": 0}, {"format": "voc"}, {"val": 20}, {"test": -1}),
+        *({"val": 0.5, "test": 0.5}, {"keep_together": "day"}, {"every": -1}),
     ],
     ids=str,
 )
@@ -303,14 +282,8 @@ def test_bad_options_write_nothing(model, folder, out, options):
     assert not out.exists()
 
 
-def test_the_sheet_shows_the_least_confident_first(model, out):
-    label_folder(model, SCENES, SHAPES, out, review=4)
-    worst = sorted(annotations(out), key=lambda annotation: annotation["score"])
-    wanted = list(dict.fromkeys(f"scene{a['image_id']}.png" for a in worst))[:4]
-    assert re.findall(r"<b>(.*?)</b>", (out / "review.html").read_text()) == wanted
-
-
-def test_thumbnails_paint_the_masks_in_their_places(model, folder, out):
+def test_thumbnails_paint_the_masks_in_their_places(model, folder, out, monkeypatch):
+    monkeypatch.setattr(report, "_MISSES", 0)
     label_folder(model, folder, SHAPES, out)
     cards = re.findall(
         r'alt="(.*?)" src="data:image/jpeg;base64,(.*?)"', (out / "review.html").read_text()

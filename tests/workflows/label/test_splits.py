@@ -5,7 +5,9 @@ import shutil
 import pytest
 import yaml
 from PIL import Image
-from support.labels import yolo_splits
+from support.labels import editing, objects, read, yolo_splits
+
+from sam3_triton import InvalidInput
 
 
 def held(out):
@@ -96,3 +98,44 @@ def test_damaged_files_do_not_stand_in_for_held_out_images(run, inbox, out, pict
     summary = run()
     assert (len(summary.skipped), summary.splits) == (8, {"train": 1, "val": 1})
     assert len(held(out)) == 1 and described(out)["val"] == "images/val"
+
+
+def test_every_format_has_the_same_splits(run, out):
+    assert not run(format="coco").splits and not (out / "train.json").exists()
+    run(format="coco", val=0.1)
+    assert run(format="coco", val=0.3, test=0.2).splits == {"train": 5, "val": 3, "test": 2}
+    parts = {split: objects(out, f"{split}.json") for split in ("train", "val", "test")}
+    assert parts["train"] | parts["val"] | parts["test"] == objects(out)
+    wanted = {name[0]: split for split, part in parts.items() for name in part}
+    for format in ("png", "label-studio-boxes", "yolo"):
+        run(format=format)
+    assert yolo_splits(out) == wanted and described(out)["test"] == "images/test"
+    assert {x["file_name"][0]: x["split"] for x in read(out / "masks.json")["images"]} == wanted
+    assert {x["data"]["image"][-5]: x["data"]["split"] for x in read(out / "tasks.json")} == wanted
+    with pytest.raises(InvalidInput, match="none is left to train on"):
+        run(test=0.7)
+    run(format="coco", val=0, test=0)
+    assert not any((out / f"{split}.json").exists() for split in parts)
+
+
+def test_an_image_moves_between_the_coco_files_with_its_edits(run, out):
+    run(format="coco", val=0.3)
+    with editing(out / "train.json") as train, editing(out / "val.json") as val:
+        val["images"].append(image := train["images"].pop())
+    summary = run(format="coco")
+    assert (summary.splits, summary.excluded) == ({"train": 6, "val": 4}, 0)
+    assert objects(out, "val.json")[image["file_name"]] == []
+
+
+def test_a_folder_can_be_kept_together(run, inbox, out, picture):
+    for number in range(10):
+        (inbox / f"day{number // 2}").mkdir(exist_ok=True)
+        (inbox / f"{number}.png").rename(inbox / f"day{number // 2}/{number}.png")
+    run(val=0.4, test=0.2)
+    assert run(keep_together="folder").splits == {"train": 4, "val": 4, "test": 2}
+    before = yolo_splits(out)
+    for day in range(5):
+        picture(10 + day).save(inbox / f"day{day}/late.png")
+    run()
+    assert before.items() < yolo_splits(out).items()
+    assert len({(stem[:4], split) for stem, split in yolo_splits(out).items()}) == 5

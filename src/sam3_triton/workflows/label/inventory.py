@@ -119,6 +119,7 @@ class Inventory:
                 shelved = _pair(shelved, list(new), key, returned)
             for source, entry in returned.items():
                 self.store.unshelve(entry, new[source])
+            self.store.recognise(self.entries)
             self._save()
         videos = {(x.name, x.content) for x in found if layout.is_video(x.name)}
         self._forget(  # a frame of a video that is here is only no longer sampled

@@ -135,6 +135,7 @@ def label_folder(
         inventory.update(found)
         while exports:
             intake.take_export(exports.pop(0))
+        store.recognise(inventory.entries)
         database.sync()
         summary.edited, summary.unread_edits = len(intake.edited), intake.unread
 

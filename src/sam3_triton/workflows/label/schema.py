@@ -43,7 +43,8 @@ _VERSION_3 = (
     "CREATE INDEX answers_of_images ON answers (image)",
     "CREATE TABLE numbers (image INTEGER PRIMARY KEY, pairs BLOB)",
     """CREATE TABLE corrections (
-        id INTEGER PRIMARY KEY, image INT, version TEXT, run INT, line TEXT, state BLOB
+        id INTEGER PRIMARY KEY, image INT, version TEXT, run INT, line TEXT, state BLOB,
+        pixels TEXT
     )""",
     "CREATE INDEX corrections_of_images ON corrections (image)",
     "CREATE TABLE seen (mark TEXT PRIMARY KEY) WITHOUT ROWID",

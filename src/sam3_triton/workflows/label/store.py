@@ -129,11 +129,19 @@ class Store:
         """Give what was done to a forgotten image to the one that it has returned as."""
         ask = self.database.ask
         entry.excluded = shelved.excluded
-        same = (entry.content, -shelved.id, shelved.content)  # its metadata may have changed
-        if shelved.is_same_picture(entry.as_source()):
-            ask("UPDATE corrections SET version = ? WHERE image = ? AND version = ?", *same)
         ask("UPDATE corrections SET image = ? WHERE image = ?", entry.id, -shelved.id)
         ask("DELETE FROM shelf WHERE id = ?", shelved.id)
+
+    def recognise(self, entries: Iterable[Entry]) -> None:
+        """A corrected picture that returns in another file is the version that was corrected."""
+        rows = self.database.ask("SELECT DISTINCT image, pixels, version FROM corrections")
+        versions = {(image, pixels): version for image, pixels, version in rows}
+        corrected = {image for image, _ in versions}
+        for entry in entries:
+            if entry.id in corrected and entry.pixels:
+                entry.content = versions.get((entry.id, entry.pixels), entry.content)
+                query = "UPDATE corrections SET pixels = ? WHERE image = ? AND version = ?"
+                self.database.ask(query, entry.pixels, entry.id, entry.content)
 
     def answers(
         self, image: int, version: str | None, asker: str, until: int

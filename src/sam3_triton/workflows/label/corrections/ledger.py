@@ -48,7 +48,7 @@ class Ledger:
         result = edit.result and (edit.result.things, edit.result.frozen, edit.result.rejected)
         state = zlib.compress(json.dumps([edit.own, result, edit.conflicts]).encode())
         row = (image, version, edit.run, edit.line.encode(errors="replace").decode(), state)
-        self._ask("INSERT INTO corrections VALUES (NULL, ?, ?, ?, ?, ?)", *row)
+        self._ask("INSERT INTO corrections VALUES (NULL, ?, ?, ?, ?, ?, NULL)", *row)
 
     def has_seen(self, mark: str) -> bool:
         return bool(self._ask("SELECT 1 FROM seen WHERE mark = ?", mark))

@@ -1,0 +1,61 @@
+"""Videos in the folder become frames."""
+
+import shutil
+
+import numpy as np
+import pytest
+from support.clips import moving, write_clip
+from support.labels import coco_ids, contents, yolo_file, yolo_splits
+
+from sam3_triton import images
+
+
+@pytest.fixture(scope="module")
+def clip(tmp_path_factory):
+    """Twelve frames, at 25 a second."""
+    path = tmp_path_factory.mktemp("clip") / "clip.mp4"
+    write_clip(path, moving(12))
+    return path
+
+
+@pytest.fixture
+def inbox(inbox, clip):
+    for path in inbox.glob("[3-9].png"):
+        path.unlink()
+    shutil.copy(clip, inbox)
+    return inbox
+
+
+def frames(out):
+    return {int(stem[-6:]): split for stem, split in yolo_splits(out).items() if "frame" in stem}
+
+
+def test_frames_are_sampled_once_and_stay_together(run, model, clip, inbox, out):
+    assert run(every=0.16, val=0.3).objects["circle"]
+    assert list(frames(out)) == [0, 4, 8] and len(set(frames(out).values())) == 1
+    before, model.calls = contents(out), 0
+    shutil.rmtree(out / ".sam3-label/frames")
+    run()
+    assert contents(out) == before and not model.calls
+    run(keep_together="none", val=0.7)
+    assert "val" in frames(out).values()
+    run(format="coco")
+    saved = images.load(inbox / list(coco_ids(out))[-1])
+    errors = [np.abs(np.asarray(saved, int) - np.asarray(x)).mean() for x in moving(12)]
+    assert np.argmin(errors) == 8
+
+
+def test_another_period_keeps_the_corrected_frames(run, out):
+    run(every=0.16)
+    yolo_file(out, "clip-frame000004").write_text("")
+    summary = run(every=0.32)
+    assert (list(frames(out)), summary.corrected, summary.resumed) == ([0, 4, 8], 1, 6)
+    assert run(every=5).kept_without_source == 0 and list(frames(out)) == [0, 4]
+
+
+def test_a_damaged_video_is_skipped_and_videos_can_be_left_out(run, inbox):
+    (inbox / "cut.MOV").write_bytes((inbox / "clip.mp4").read_bytes()[:300])
+    summary = run(every=0)
+    assert (summary.images, list(summary.ignored)) == (3, ["clip.mp4", "cut.MOV"])
+    summary = run(every=1)
+    assert (summary.images, list(summary.skipped)) == (4, ["cut.MOV"])
