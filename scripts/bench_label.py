@@ -2,6 +2,7 @@
 
 Makes distinct JPEGs from one picture. Times plain `Client.segment` calls on them, from memory,
 and then the labelling of the files, from the walk of the folder to the finished review sheet.
+Then labels them again at another threshold, which must ask the model nothing.
 """
 
 import argparse
@@ -18,6 +19,7 @@ from PIL import Image
 from sam3_triton import Client, images
 from sam3_triton.client import DEFAULT_URL
 from sam3_triton.workflows.label import label_folder
+from sam3_triton.workflows.label.database import STATE_FOLDER
 
 CLIENTS = 8
 MASKS = 10
@@ -72,17 +74,23 @@ def measure(url: str, picture: Path, count: int, prompt: str) -> dict[str, objec
             raise SystemExit(f"Files were skipped: {summary.skipped}")
         rate = summary.images / (ended - started)
         model = client.info()
+        stored = sum(path.stat().st_size for path in (output / STATE_FOLDER).iterdir())
+        annotations = (output / "annotations.json").stat().st_size
+        again = label_folder(client, folder, prompt, output, conf=0.5, max_detections=MASKS)
         return {
             "model": f"{model.checkpoint}, {model.runtime}, {model.precision}, {model.device}",
             "images": summary.images,
             "masks_per_image": sum(summary.objects.values()) / summary.images,
-            "annotations_mb": round((output / "annotations.json").stat().st_size / 1e6, 1),
+            "annotations_mb": round(annotations / 1e6, 1),
             "segment_per_second": round(plain, 2),
             "label_per_second": round(rate, 2),
             "ratio": round(rate / plain, 3),
             "label_seconds": round(ended - started, 2),
             "of_which_after_last_image": round(ended - answered, 2),
             "client_cpu_ms_per_image": round(1000 * cpu / summary.images, 1),
+            "store_kb_per_image": round(stored / 1000 / summary.images, 1),
+            "rethreshold_seconds": round(again.seconds, 2),
+            "rethreshold_requests": again.images - again.resumed,
         }
 
 

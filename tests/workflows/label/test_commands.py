@@ -158,5 +158,6 @@ def test_the_benchmark_script_runs(server):
     printed = subprocess.check_output([*script, "--image", SCENES / "scene5.png", "--count", "3"])
     result = json.loads(printed)
     assert (result["images"], result["masks_per_image"]) == (3, 10)
+    assert result["rethreshold_requests"] == 0
     ratio = result["label_per_second"] / result["segment_per_second"]
     assert result["ratio"] == pytest.approx(ratio, rel=0.05)

@@ -85,6 +85,10 @@ def test_a_correction_outlives_the_model_and_its_file(
     assert (summary.corrected, summary.corrections_waiting) == (0, 1)
     shutil.copy(away, faded / "back.png")
     assert label().corrected == 1 and shapes("back.png") == wanted
+    Image.open(away).rotate(180).save(faded / "back.png")
+    label()
+    shutil.copy(away, faded / "again.png")
+    assert label().corrected == 1 and shapes("again.png") == wanted
 
 
 @pytest.mark.parametrize("later", [{"restart": True}, {"prune": True}], ids=str)

@@ -157,7 +157,7 @@ class Export:
             edit = self._outlined(entry, version, edit, answer.size, read)
         labelled = Labelled.of(recipe, answer, edit.result if edit else None, history.lineage)
         self._store.written.retire(entry.id, self._kinds, entry.version)
-        item = Item(entry, inventory.stems[entry.id], labelled, self._store.written, read)
+        item = Item(entry, inventory.stems[entry.id], labelled, self._store, read)
         prepared = inventory.darkroom.run(
             labelled.size, lambda: [writer.prepare(item) for writer in self.writers]
         )

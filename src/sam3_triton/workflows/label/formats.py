@@ -16,7 +16,7 @@ from PIL import Image
 from sam3_triton import draw
 from sam3_triton.detections import Detections
 from sam3_triton.errors import InvalidImage, InvalidInput
-from sam3_triton.masks import brush, polygons
+from sam3_triton.masks import brush, polygons, rle
 from sam3_triton.masks.spans import Spans
 from sam3_triton.workflows.label.labelled import Labelled
 from sam3_triton.workflows.label.layout import SPLITS, YOLO_IMAGES, YOLO_LABELS
@@ -66,7 +66,11 @@ class Coco(Writer):
         labelled, (width, height) = item.labelled, item.labelled.size
         name = self.place_image(item)
         objects = []
-        for index, thing in zip(labelled.indexes, labelled.things, strict=True):
+        if self.dataset.format == "coco-polygons":
+            masks = list(map(str.encode, self.traced(item, _coco_polygons)))
+        else:
+            masks = [_coco_runs(thing.mask or "", height, width) for thing in labelled.things]
+        for index, thing, mask in zip(labelled.indexes, labelled.things, masks, strict=True):
             left, top, right, bottom = (round(side, 2) for side in thing.box)
             annotation = {
                 "category_id": index + 1,
@@ -76,8 +80,7 @@ class Coco(Writer):
                 "score": round(thing.score, 6),
                 **(_CORRECTED if thing.source else {}),
             }
-            mask = self._segmentation(thing.mask, height, width) if thing.mask else b"[]"
-            objects.append((annotation, mask))
+            objects.append((annotation, mask if thing.mask else b"[]"))
         image = {"id": item.entry.id, "file_name": name, "width": width, "height": height}
         return item, image | (_CORRECTED if labelled.corrected else {}), objects
 
@@ -133,15 +136,18 @@ class Coco(Writer):
                     listed.add(image)
             file.write(b"\n]}\n")
 
-    def _segmentation(self, counts: str, height: int, width: int) -> bytes:
-        if self.dataset.format == "coco-polygons":
-            # pycocotools fails on an empty list of polygons, so an empty mask gets a point.
-            pieces = polygons.from_rle(counts, height, width)
-            flat = [polygons.for_rounding(piece).ravel().tolist() for piece in pieces]
-            return to_json(flat or [[0.0] * 6])
-        # Of the characters in `counts`, JSON escapes only this one. `json` takes 4 times as long.
-        escaped = counts.encode().replace(b"\\", b"\\\\")
-        return b'{"size":[%d,%d],"counts":"%b"}' % (height, width, escaped)
+
+def _coco_polygons(counts: str, height: int, width: int) -> str:
+    pieces = polygons.from_rle(counts, height, width)
+    flat = [polygons.for_rounding(piece).ravel().tolist() for piece in pieces]
+    # pycocotools fails on an empty list of polygons, so an empty mask gets a point.
+    return to_json(flat or [[0.0] * 6]).decode()
+
+
+def _coco_runs(counts: str, height: int, width: int) -> bytes:
+    # Of the characters in `counts`, JSON escapes only this one. `json` takes 4 times as long.
+    escaped = counts.encode().replace(b"\\", b"\\\\")
+    return b'{"size":[%d,%d],"counts":"%b"}' % (height, width, escaped)
 
 
 class Yolo(Writer):
@@ -153,10 +159,12 @@ class Yolo(Writer):
 
     def prepare(self, item: Item) -> Entry:
         as_polygons = self.dataset.format == "yolo-seg"
-        lines = _polygon_lines if as_polygons else _box_lines
 
         def fill(file: BinaryIO) -> None:
-            file.writelines(map(str.encode, lines(item.labelled.found)))
+            found = item.labelled.found
+            shapes = self.traced(item, _yolo_polygon) if as_polygons else _yolo_boxes(found)
+            for index, numbers in zip(item.labelled.indexes, shapes, strict=True):
+                file.write(f"{index} {numbers}\n".encode() if numbers else b"")
 
         # A copy, never a link: Ultralytics saves over a JPEG that it takes for damaged.
         self.copy_upright(item, YOLO_IMAGES)
@@ -191,25 +199,21 @@ def yolo_variant(labelled: Labelled | None, as_polygons: bool) -> str:
     return f"{POLYGONS if as_polygons else BOXES} {digest}"
 
 
-def _box_lines(found: Detections) -> Iterator[str]:
+def _yolo_boxes(found: Detections) -> list[str]:
     corners = (found.boxes.astype(float) / ([found.width, found.height] * 2)).clip(0, 1)
-    for index, box in zip(found.prompt_indexes, corners, strict=True):
-        yield _line(index, [*(box[:2] + box[2:]) / 2, *box[2:] - box[:2]])
+    return [_numbers([*(box[:2] + box[2:]) / 2, *box[2:] - box[:2]]) for box in corners]
 
 
-def _polygon_lines(found: Detections) -> Iterator[str]:
-    size = (found.width, found.height)
-    for row, counts in enumerate(found.rles or ()):
-        pixels = np.floor(polygons.single_from_rle(counts, found.height, found.width))
-        if not len(pixels):
-            continue  # an empty mask has no outline
-        distinct = pixels[(pixels != np.roll(pixels, 1, 0)).any(1)]
-        corners = distinct if len(distinct) >= 3 else pixels  # fewer would read as a box
-        yield _line(found.prompt_indexes[row], ((corners + _WITHIN_PIXEL) / size).ravel().tolist())
+def _yolo_polygon(counts: str, height: int, width: int) -> str:
+    """Empty for an empty mask, which has no outline."""
+    pixels = np.floor(polygons.single_from_rle(counts, height, width))
+    distinct = pixels[(pixels != np.roll(pixels, 1, 0)).any(1)]
+    corners = distinct if len(distinct) >= 3 else pixels  # fewer would read as a box
+    return _numbers(((corners + _WITHIN_PIXEL) / (width, height)).ravel().tolist())
 
 
-def _line(index: int, numbers: list[float]) -> str:
-    return f"{index} {' '.join(f'{number:.6f}' for number in numbers)}\n"
+def _numbers(numbers: list[float]) -> str:
+    return " ".join(f"{number:.6f}" for number in numbers)
 
 
 class LabelStudio(Writer):
@@ -233,9 +237,10 @@ class LabelStudio(Writer):
         folder = "images" if self.dataset.copy_images else self.dataset.folder.name
         path = posixpath.normpath(posixpath.join(folder, self.place_image(item)))
         address = _LOCAL_FILES + quote(os.fsencode(path))
+        brushes = self.traced(item, _brush) if self._as_masks else [""] * len(found)
         prediction: dict[str, Any] = {
             "model_version": "corrected" if is_corrected else self.dataset.model,
-            "result": [self._region(found, row) for row in range(len(found))],
+            "result": [self._region(found, *numbered) for numbered in enumerate(brushes)],
         }
         if len(found):  # sorting tasks by it puts the least confident first
             prediction["score"] = round(float(found.scores.min()), 6)
@@ -257,9 +262,9 @@ class LabelStudio(Writer):
         with self.writing(store, "label_config.xml") as file:
             file.write(self._interface())
 
-    def _region(self, found: Detections, row: int) -> dict[str, Any]:
+    def _region(self, found: Detections, row: int, runs: str) -> dict[str, Any]:
         if self._as_masks:
-            value: dict[str, Any] = {"format": "rle", "rle": brush.encode(found.mask(row))}
+            value: dict[str, Any] = {"format": "rle", "rle": list(bytes.fromhex(runs))}
         else:
             percent = found.boxes[row].astype(float) * 100 / ([found.width, found.height] * 2)
             percent[2:] -= percent[:2]
@@ -287,6 +292,10 @@ class LabelStudio(Writer):
             ElementTree.SubElement(labels, "Label", value=name, background=colour)
         ElementTree.indent(view)
         return f"{ElementTree.tostring(view, 'unicode')}\n".encode()
+
+
+def _brush(counts: str, height: int, width: int) -> str:
+    return bytes(brush.encode(rle.decode(counts, height, width))).hex()
 
 
 class PngMasks(Writer):

@@ -47,10 +47,10 @@ class History:
     def before(self, run: int) -> int | None:
         return self._ask("SELECT max(id) FROM runs WHERE id < ?", run)[0][0]
 
-    def answer(self, image: int, version: str | None, run: int) -> Answer | None:
-        """All that the model of that run had said of the picture by its end."""
-        known = None
-        for asked_in, data in self._store.answers(image, version, self.recipe_of(run).asker, run):
+    def answer(self, image: int, version: str | None, run: int, until: int = 0) -> Answer | None:
+        """All that the model of that run had said of the picture by its end, or by `until`'s."""
+        known, asker = None, self.recipe_of(run).asker
+        for asked_in, data in self._store.answers(image, version, asker, until or run):
             answer = self.recipe_of(asked_in).read_answer(data)
             known = known.then(answer) if known else answer
         return known
@@ -58,8 +58,9 @@ class History:
     def labels(
         self, image: int, version: str | None, run: int, correction: Correction | None
     ) -> Labelled | None:
-        """None if that run did not label the picture."""
-        recipe, answer = self.recipe_of(run), self.answer(image, version, run)
-        if answer is None or recipe.lacking(answer):
-            return None
-        return Labelled.of(recipe, answer, correction, self.lineage)
+        """As that run had them. Where its answers are gone, the same model's later ones serve."""
+        recipe = self.recipe_of(run)
+        for until in (run, self.run):
+            if (answer := self.answer(image, version, run, until)) and not recipe.lacking(answer):
+                return Labelled.of(recipe, answer, correction, self.lineage)
+        return None

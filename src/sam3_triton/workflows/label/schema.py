@@ -47,6 +47,7 @@ _VERSION_3 = (
         pixels TEXT
     )""",
     "CREATE INDEX corrections_of_images ON corrections (image)",
+    "CREATE TABLE traces (image INTEGER PRIMARY KEY, format TEXT, texts BLOB)",
     "CREATE TABLE seen (mark TEXT PRIMARY KEY) WITHOUT ROWID",
     "ALTER TABLE files ADD COLUMN made TEXT DEFAULT '1'",
     "ALTER TABLE files ADD COLUMN taken TEXT DEFAULT ''",

@@ -4,16 +4,19 @@ Answers are appended to `results.bin`, and indexed in SQLite with a checksum: on
 incomplete is asked for again. As blobs in SQLite, large masks cost a third of the throughput.
 """
 
+import json
 import os
 import threading
 import zlib
 from array import array
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, field, fields
 from itertools import chain
 from pathlib import Path
 from typing import BinaryIO
+
+import xxhash
 
 from sam3_triton.errors import InvalidInput
 from sam3_triton.workflows.label import layout, schema
@@ -98,7 +101,7 @@ class Store:
         with self.database.transaction():
             for entry in self.entries():
                 self._shelve(entry)
-            for table in ("answers", "images", "numbers"):
+            for table in ("answers", "images", "numbers", "traces"):
                 self.database.ask(f"DELETE FROM {table}")
             self.database.ask("DELETE FROM facts WHERE key NOT IN ('classes', 'folder', 'every')")
             self.database.ask("DELETE FROM sqlite_sequence WHERE name = 'images'")
@@ -121,7 +124,7 @@ class Store:
         self.written.remove(self.written.files(entry.id))
         with self.database.transaction():
             self._shelve(entry)
-            for table in ("answers", "numbers"):
+            for table in ("answers", "numbers", "traces"):
                 self.database.ask(f"DELETE FROM {table} WHERE image = ?", entry.id)
             self.database.ask("DELETE FROM images WHERE id = ?", entry.id)
 
@@ -132,16 +135,26 @@ class Store:
         ask("UPDATE corrections SET image = ? WHERE image = ?", entry.id, -shelved.id)
         ask("DELETE FROM shelf WHERE id = ?", shelved.id)
 
-    def recognise(self, entries: Iterable[Entry]) -> None:
-        """A corrected picture that returns in another file is the version that was corrected."""
-        rows = self.database.ask("SELECT DISTINCT image, pixels, version FROM corrections")
-        versions = {(image, pixels): version for image, pixels, version in rows}
-        corrected = {image for image, _ in versions}
-        for entry in entries:
-            if entry.id in corrected and entry.pixels:
-                entry.content = versions.get((entry.id, entry.pixels), entry.content)
-                query = "UPDATE corrections SET pixels = ? WHERE image = ? AND version = ?"
-                self.database.ask(query, entry.pixels, entry.id, entry.content)
+    def recognise(self, entries: Sequence[Entry]) -> None:
+        """Corrections follow their picture into another file, under any name."""
+        ask = self.database.ask
+        rows = ask("SELECT DISTINCT image, pixels, version FROM corrections")
+        by_id = {entry.id: entry for entry in entries} if rows else {}
+        in_use = {
+            image
+            for image, _, version in rows
+            if image in by_id and version in (by_id[image].content, by_id[image].version)
+        }
+        free = {x.pixels: x for x in by_id.values() if x.pixels and x.id not in in_use}
+        for image, pixels, version in rows:
+            entry, place = by_id.get(image), "WHERE image = ? AND version = ?"
+            if entry and pixels and entry.pixels == pixels:
+                entry.content = version
+            elif entry and entry.content == version and entry.pixels:
+                ask(f"UPDATE corrections SET pixels = ? {place}", entry.pixels, image, version)
+            elif entry and entry.stamp and entry.pixels and (heir := free.pop(pixels, None)):
+                heir.content = version
+                ask(f"UPDATE corrections SET image = ? {place}", heir.id, image, version)
 
     def answers(
         self, image: int, version: str | None, asker: str, until: int
@@ -179,6 +192,20 @@ class Store:
                 pairs = array("q", chain(*numbers.items()))
                 database.ask("REPLACE INTO numbers VALUES (?, ?)", entry.id, pairs.tobytes())
         return numbers
+
+    def traces(
+        self, entry: Entry, format: str, masks: Sequence[str], trace: Callable[[str], str]
+    ) -> list[str]:
+        """Each mask as a format writes it. Tracing is most of a run's work, so the last are kept."""
+        query = "SELECT texts FROM traces WHERE image = ? AND format = ?"
+        rows = self.database.ask(query, entry.id, format)
+        known = json.loads(zlib.decompress(rows[0][0])) if rows else {}
+        keys = [xxhash.xxh3_64_hexdigest(f"{entry.version} {mask}".encode()) for mask in masks]
+        if new := {key: trace(x) for key, x in zip(keys, masks, strict=True) if key not in known}:
+            known = {key: new[key] if key in new else known[key] for key in keys}
+            texts = zlib.compress(json.dumps(known).encode(), 1)
+            self.database.ask("REPLACE INTO traces VALUES (?, ?, ?)", entry.id, format, texts)
+        return [known[key] for key in keys]
 
     def _shelve(self, entry: Entry) -> None:
         ask = self.database.ask

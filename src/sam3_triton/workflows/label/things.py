@@ -77,5 +77,18 @@ def without_doubles(things: list[Thing], size: Size, finders: Sequence[object]) 
     numbers = {finder: number for number, finder in enumerate(dict.fromkeys(finders))}
     if len(numbers) < 2:
         return things
-    found = as_detections(things, size, [numbers[x] for x in finders], [""] * len(numbers))
-    return [things[row] for row in sorted(found.distinct_rows().tolist())]
+    boxes, owners = boxes_of(things), np.array([numbers[finder] for finder in finders])
+    touches = [  # a row at a time, since tiles can give thousands
+        (
+            (np.minimum(boxes[:, 2:], box[2:]) > np.maximum(boxes[:, :2], box[:2])).all(1)
+            & (owners != owner)
+        ).any()
+        for box, owner in zip(boxes, owners, strict=True)
+    ]
+    if not len(rows := np.flatnonzero(touches)):
+        return things
+    found = as_detections(
+        [things[n] for n in rows], size, owners[rows].tolist(), [""] * len(numbers)
+    )
+    doubles = set(np.delete(rows, found.distinct_rows()).tolist())
+    return [thing for row, thing in enumerate(things) if row not in doubles]

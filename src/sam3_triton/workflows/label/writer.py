@@ -18,7 +18,7 @@ from sam3_triton.workflows.label.labelled import Labelled
 from sam3_triton.workflows.label.metadata import without_metadata
 from sam3_triton.workflows.label.sources import Page
 from sam3_triton.workflows.label.store import Entry, Store
-from sam3_triton.workflows.label.written import File, Written
+from sam3_triton.workflows.label.written import File
 
 _LOSSLESS = (".png", ".bmp", ".tif", ".tiff", ".gif")
 _NOT_FOR_BROWSERS = (".tif", ".tiff", ".heic", ".heif")
@@ -58,7 +58,7 @@ class Item:
     entry: Entry
     stem: str  # its name without the suffix, and like no other
     labelled: Labelled
-    written: Written
+    store: Store
     read: Callable[[], Page]  # only if a format needs it
 
     def picture(self) -> Image.Image:
@@ -129,16 +129,26 @@ class Writer:
         entry = item.entry
         place = layout.place(kind, item.stem, entry.split)
         file = File(place, self.owner, entry.id, kind, f"{entry.version} {variant}")
-        if path := item.written.reuse(file):
+        if path := item.store.written.reuse(file):
             return path
         suffix, fill = make()
-        with item.written.writing(file._replace(path=place + suffix)) as out:
+        with item.store.written.writing(file._replace(path=place + suffix)) as out:
             fill(out)
         return place + suffix
 
     def writing(self, store: Store, path: str) -> AbstractContextManager[BinaryIO]:
         """A file about all the images."""
         return store.written.writing(File(path, self.owner))
+
+    def traced(self, item: Item, trace: Callable[[str, int, int], str]) -> list[str]:
+        """For each object, the text that `trace` makes of its mask, height and width."""
+        found = item.labelled.found
+        return item.store.traces(
+            item.entry,
+            self.dataset.format,
+            found.rles or (),
+            lambda mask: trace(mask, found.height, found.width),
+        )
 
     def split_of(self, entry: Entry) -> bytes:
         """The first member of a JSON object, with its comma, if there are splits."""
@@ -150,7 +160,7 @@ class Writer:
             return item.entry.name
         if kind == "images":
             return self.copy_upright(item, kind).removeprefix("images/")
-        copy = item.written.output.resolve() / self.copy_upright(item, kind)
+        copy = item.store.written.output.resolve() / self.copy_upright(item, kind)
         return Path(os.path.relpath(copy, self.dataset.folder)).as_posix()
 
     def copy_upright(self, item: Item, kind: str) -> str:

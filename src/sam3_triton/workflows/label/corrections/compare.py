@@ -14,7 +14,7 @@ from sam3_triton.masks.spans import Spans
 from sam3_triton.workflows.label import things
 from sam3_triton.workflows.label.corrections.sheets import Drawn, Sheet
 from sam3_triton.workflows.label.things import Corners, Thing
-from sam3_triton.workflows.shapes import Size, filled, mask_box
+from sam3_triton.workflows.shapes import Size, coco_mask, filled, mask_box
 
 _MOVED_IOU = 0.3  # of boxes: below it, one object was deleted and another drawn
 _STRAY_PIXELS = 2  # that filling a rounded polygon may gain or lose
@@ -39,26 +39,24 @@ class Reading:
         keys = {thing.key for thing in given}
         known = [*given, *(thing for thing in deleted if thing.key not in keys)]
         pairs = self._near(known)
-        steps: tuple[Callable[[int, Thing], bool], ...] = (
-            lambda row, old: (
-                kinds[row] == old.kind
-                and self._drawn[row].mask == old.mask
-                and self._is_same(row, old)
-            ),
-            lambda row, old: kinds[row] == old.kind and self._is_same(row, old),
-            self._is_same,
-            lambda row, old: old.key in keys and self._has_mask_of(row, old),
-            lambda row, old: (
-                old.key in keys and kinds[row] == old.kind and self._is_moved(row, old)
-            ),
+        # The surest pairs are made first. Each step has its test, and says what has changed.
+        steps: tuple[tuple[Callable[[int, Thing], bool], str], ...] = (
+            (lambda row, old: self._drawn[row].mask == old.mask and self._is_same(row, old), ""),
+            (self._is_same, ""),
+            (self._is_same, "class"),
+            (lambda row, old: old.key in keys and self._has_mask_of(row, old), "class and shape"),
+            (lambda row, old: old.key in keys and self._is_moved(row, old), "shape"),
         )
         own: dict[int, Thing] = {}
         taken: set[int] = set()
-        for step, fits in enumerate(steps):
+        for fits, change in steps:
             for row, old in pairs:
-                if row not in own and old.key not in taken and fits(row, old):
+                is_free = row not in own and old.key not in taken
+                if is_free and ("class" in change or kinds[row] == old.kind) and fits(row, old):
                     taken.add(old.key)
-                    own[row] = old if step < 2 else self._changed(row, kinds[row], old, step == 2)
+                    own[row] = (
+                        self._changed(row, kinds[row], old, change == "class") if change else old
+                    )
         new = [row for row in range(len(kinds)) if row not in own and _has_area(self._extents[row])]
         shapes = (
             (f"{kinds[row]} {self._extents[row]}", self._drawn[row].mask or "") for row in new
@@ -116,6 +114,9 @@ class Reading:
             yield mask
             if len(outline := polygons.single_from_rle(mask, height, width)):
                 yield filled(outline, self._size)  # as YOLO has it: pieces joined, specks gone
+            pieces = list(map(polygons.for_rounding, polygons.from_rle(mask, height, width)))
+            for whole in (np.rint, np.floor):  # which flattens the thinnest parts
+                yield coco_mask([whole(piece) for piece in pieces], self._size) or mask
 
         reach = math.ceil(self._sheet.slack - 0.01)
         return any(is_alike(drawn.mask, ours, height, reach) for ours in renderings())
@@ -129,7 +130,7 @@ class Reading:
         if is_same_shape:
             return thing
         box, mask = self._extents[row], self._drawn[row].mask
-        if mask and self._has_mask_of(row, old) if old.box else False:
+        if mask and old.box and self._has_mask_of(row, old):
             return thing._replace(box=box)
         if mask and old.box and is_close(box, old.box, self._sheet.slack):  # left as it was
             box = _extent(None, mask, self._size)

@@ -1,9 +1,10 @@
 """From a sheet to a correction: what did the person start from, and what did they change?"""
 
 import logging
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cache, partial
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import xxhash
@@ -35,6 +36,14 @@ class Start(NamedTuple):
 
     recipe: Recipe
     things: list[Thing]
+
+
+class _Difference(NamedTuple):
+    changes: int  # objects
+    recipe: Recipe
+    given: list[Thing]
+    own: list[Thing]  # the sheet's
+    frozen: set[int]  # the classes that it settles
 
 
 class Taken(NamedTuple):
@@ -118,7 +127,7 @@ class Intake:
             for start in starts
         ]
         # Of equals the oldest, since taking an edit for a later one could hide a conflict.
-        changes, recipe, given, own, frozen = min(options, key=lambda option: option[0])
+        changes, recipe, given, own, frozen = min(options, key=attrgetter("changes"))
         taken = Taken(Labelled(recipe, size, own), bool(changes))
         if not made and not sheet.confirmed and is_new_line:
             # A tool exports the images that nobody has touched again and again.
@@ -187,20 +196,16 @@ class Intake:
 
     def _compare(
         self, reading: Reading, drawn: list[Drawn], sheet: Sheet, start: Start, deleted: list[Thing]
-    ) -> tuple[int, Recipe, list[Thing], list[Thing], set[int]]:
-        """How many objects differ; the start; the sheet's objects; the classes that it settles."""
-        kinds = start.recipe.kinds
-        kind_of: Callable[[str], int] = lambda name: self._named(name, kinds)  # noqa: E731
-        shown = set(kinds) if sheet.labels is None else set(map(kind_of, sheet.labels)) & {*kinds}
+    ) -> _Difference:
+        recipe, kinds = start.recipe, start.recipe.kinds
+        kind_of = partial(self._named, among=kinds)
+        shown = set(kinds) & set(kinds if sheet.labels is None else map(kind_of, sheet.labels))
         shown |= {kind_of(one.label) for one in drawn}
-        given = [x for x in start.things if x.kind in shown or x.kind not in kinds]
-        back = [
-            thing._replace(source="")
-            for thing in placed(deleted, start.recipe, self.history.lineage)[0]
-        ]
-        own = reading.against(given, kind_of, back)
+        given = [thing for thing in start.things if thing.kind in shown or thing.kind not in kinds]
+        gone, _ = placed(deleted, recipe, self.history.lineage)
+        own = reading.against(given, kind_of, [thing._replace(source="") for thing in gone])
         changed = {thing.key for thing in set(given) ^ set(own)}
-        return len(changed), start.recipe, given, own, shown
+        return _Difference(len(changed), recipe, given, own, shown)
 
     def _place(self, recipe: Recipe, thing: Thing) -> int:
         kind = self.history.lineage.place(thing, recipe.kinds)
