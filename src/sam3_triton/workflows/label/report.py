@@ -40,7 +40,7 @@ figure { margin: 0; border: 1px solid #8884; border-radius: 6px; overflow: hidde
 img { display: block; width: 100%; aspect-ratio: 4 / 3; object-fit: contain; background: #8882 }
 figcaption { padding: .5rem .7rem }
 svg { display: block; width: 15rem; height: 2.4rem; background: #8881 }
-td:first-child { overflow-wrap: anywhere }
+td:first-child { overflow-wrap: anywhere; min-width: 8rem }
 .wide { overflow-x: auto; overflow-wrap: normal; margin-bottom: 1rem }
 select { font: inherit; max-width: 100% }
 figcaption span { display: block; opacity: .8 }
@@ -105,7 +105,7 @@ def page(summary: Summary, tally: Tally, unsure: list[str], empty: list[str]) ->
         f"<title>Label review</title><style>{_STYLE}</style><h1>Label review</h1>",
         f"<p>Images: {summary.images:,}, of which corrected by hand: {summary.corrected:,}. ",
         f"Objects: {sum(summary.objects.values()):,}. Claimed by two classes: {twice:,}.<br>",
-        "The rest are model-labelled: check them before you train on them. ",
+        "What nobody has corrected is model-labelled: check it before you train on it. ",
         "A white frame marks an image's weakest object, and a dashed one a near miss.</p>",
         _table(summary, tally),
         f'<label>Show <select><option value="">all classes</option>{options}</select></label>',
@@ -132,9 +132,9 @@ def _table(summary: Summary, tally: Tally) -> str:
             _histogram(tally, index),
         ]
         if fit := summary.suggested_conf.get(name):
-            cells.append(
-                f"{fit['conf']:g} (mistakes: {fit['mistakes']:,}, now {fit['mistakes_now']:,})"
-            )
+            mistakes = f"mistakes: {fit['mistakes']:,}, now {fit['mistakes_now']:,}"
+            cells.append(f"{fit['conf']:g} (images: {fit['images']:,}; {mistakes})")
+        cells += [""] * (len(heads) - len(cells))
         rows.append(f"<tr>{''.join(f'<td>{cell}</td>' for cell in cells)}</tr>\n")
     head = "".join(f"<th>{text}</th>" for text in heads)
     return f'<div class="wide"><table><tr>{head}</tr>\n{"".join(rows)}</table></div>'

@@ -196,7 +196,7 @@ class Store:
     def traces(
         self, entry: Entry, format: str, masks: Sequence[str], trace: Callable[[str], str]
     ) -> list[str]:
-        """Each mask as a format writes it. Tracing is most of a run's work, so the last are kept."""
+        """Each mask as a format writes it. Tracing is slow, so the last ones are kept."""
         query = "SELECT texts FROM traces WHERE image = ? AND format = ?"
         rows = self.database.ask(query, entry.id, format)
         known = json.loads(zlib.decompress(rows[0][0])) if rows else {}
