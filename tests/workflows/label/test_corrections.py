@@ -207,16 +207,19 @@ def test_an_edit_that_is_undone_brings_the_object_back(label, out):
     assert objects(out)["c.png"] == before
 
 
-def test_a_tool_that_saves_an_old_version_undoes_nothing(label, out, tmp_path):
+def test_a_tool_that_saves_an_old_version_undoes_nothing(label, faded, out, tmp_path, caplog):
     label(format="yolo")
     label()
     held = shutil.copy(out / "annotations.json", tmp_path / "held.json")
     yolo_file(out, "c").write_text("")
+    shutil.copy(faded / "a.png", faded / "e.png")
+    assert "earlier labels" not in caplog.text
     label(conf=0.3)
+    assert "data.yaml has earlier labels" in caplog.text
     with editing(held, out / "annotations.json") as coco:
         coco["annotations"].remove(annotations_of(coco, "d.png")[0])
     assert label(conf=0.3).corrected == 2
-    assert [len(own) for own in objects(out).values()] == [2, 3, 0, 4]
+    assert [len(own) for own in objects(out).values()] == [2, 3, 0, 4, 2]
 
 
 @pytest.mark.parametrize("mode", ["P", "RGB"])

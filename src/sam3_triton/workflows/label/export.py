@@ -14,6 +14,7 @@ from sam3_triton.masks import rle
 from sam3_triton.workflows.label import layout, report
 from sam3_triton.workflows.label.corrections import choices
 from sam3_triton.workflows.label.corrections.ledger import Edit, Ledger
+from sam3_triton.workflows.label.formats import WRITERS
 from sam3_triton.workflows.label.history import History
 from sam3_triton.workflows.label.inventory import Inventory
 from sam3_triton.workflows.label.labelled import Labelled
@@ -92,6 +93,7 @@ class Export:
         choices.write_list(self._store, choices.EXCLUDED, excluded, everything)
         choices.write_list(self._store, choices.CORRECTED, self._corrected, everything)
         self.summary.excluded = len(excluded)
+        self._name_outdated_formats()
 
     def write_report(self) -> None:
         summary, tally, edits = self.summary, self.tally, self.ledger.versions()
@@ -233,6 +235,15 @@ class Export:
                 file.image in outdated and (file.kind in layout.LABELS or file.image in replaceable)
             )
         )
+
+    def _name_outdated_formats(self) -> None:
+        history, edited = self.history, self.ledger.last_run()
+        for index in dict.fromkeys(kind.targets[0] for kind in WRITERS.values()):
+            for file in self._store.written.at(index):
+                run = file.runs[0]
+                is_old = run < edited or history.recipe_of(run).digest != history.recipe.digest
+                if is_old and self._store.written.exists(file):
+                    log.warning("Warning: %s has earlier labels. Its --format renews it.", index)
 
     def _card(self, entry: Entry) -> str:
         inventory, history = self.inventory, self.history

@@ -121,11 +121,7 @@ class Coco(Writer):
         self, store: Store, path: str, images: Spool, split: str | None = None
     ) -> Iterator[JsonList]:
         """Yields its list of annotations."""
-        info = {
-            "description": f"Model-labelled by sam3-triton with {self.dataset.model}",
-            "settings": self.dataset.settings,
-        }
-        about = {"info": info, "licenses": [], "categories": self.dataset.categories}
+        about = {"licenses": [], "categories": self.dataset.categories}
         with self.writing(store, path) as file:
             file.write(to_json(about)[:-1] + b',\n"annotations":[')
             yield JsonList(file)
@@ -134,7 +130,12 @@ class Coco(Writer):
             for entry, image in images:
                 if split in (None, entry.split):
                     listed.add(image)
-            file.write(b"\n]}\n")
+            info = {
+                "description": f"Model-labelled by sam3-triton with {self.dataset.model}",
+                "settings": self.dataset.settings,
+                "images": listed.count,
+            }
+            file.write(b'\n],\n"info":%b}\n' % to_json(info))
 
 
 def _coco_polygons(counts: str, height: int, width: int) -> str:

@@ -108,7 +108,7 @@ class Recipe:
         return best
 
     def warnings(self, answer: Answer) -> list[str]:
-        tiles, warnings = len(answer.views) - 1, []
+        tiles, warnings = len(answer.views) - 1, list[str]()
         for text, phrase in self.phrases.items():
             finds = answer.finds[text]
             warnings += finds.warnings

@@ -183,6 +183,10 @@ class Written:
         """What earlier runs wrote for `owner` and this one did not."""
         return self._select("owner = ? AND run != ?", owner, str(self.run))
 
+    def at(self, path: str) -> list[File]:
+        """The file that a run wrote there, if one did."""
+        return self._select("path = ?", os.fsencode(path))
+
     def remove(self, files: Iterable[File]) -> None:
         for file in files:
             self._rescue(file)
@@ -241,7 +245,7 @@ class Written:
 
     def _rescue(self, new: File) -> File | None:
         """Set aside what is at this path, if it must not be lost. Else return it."""
-        for old in self._select("path = ?", os.fsencode(new.path)):
+        for old in self.at(new.path):
             if not os.path.lexists(self.output / old.path):
                 break
             if not self.is_intact(old):

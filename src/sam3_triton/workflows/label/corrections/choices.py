@@ -76,7 +76,7 @@ def read_lists(intake: Intake) -> None:
 def write_list(store: Store, path: str, listed: Sequence[Entry], entries: Sequence[Entry]) -> None:
     """There is no file for an empty list."""
     if not listed:
-        store.written.remove(store.written.stale(path))
+        store.written.remove(store.written.at(path))
         return
     lines = _lines(entries)
     with store.written.writing(File(path, path)) as file:
@@ -89,7 +89,7 @@ def write_list(store: Store, path: str, listed: Sequence[Entry], entries: Sequen
 def _read_list(intake: Intake, path: str, follow: Callable[[Entry, bool], None]) -> None:
     store, entries = intake.inventory.store, intake.inventory.entries
     written = store.written
-    (file,) = written.stale(path) or [File(path, path)]  # the user may start one
+    (file,) = written.at(path) or [File(path, path)]  # the user may start one
     if not entries or not written.is_edited(file):
         return
     data, fact = (written.output / path).read_bytes(), store.database.fact(path) or {}

@@ -63,6 +63,11 @@ def read(raw: Any, source: str, line: str, names: list[str] | None = None) -> li
         ]
 
 
+def images_written(raw: dict[str, Any]) -> Any:
+    """How many it had when a run wrote it, if it still says."""
+    return raw["info"].get("images") if isinstance(raw.get("info"), dict) else None
+
+
 def has_more(raw: dict[str, Any], names: list[str]) -> bool:
     """Whether it holds anything that writing it anew would lose."""
     return [entry["name"] for entry in raw["categories"]] != names or any(

@@ -141,16 +141,15 @@ class InPlace:
             except FAULTS as error:
                 intake.pass_over(f"{file.path}: {sheet.name}", error)
         is_sound = faults == len(intake.unread)
-        is_current = all(
-            x.settings in ("", self._history.recipe_of(file.runs[0]).digest) for x in sheets
-        )
-        for image, _, was in listed.values():
-            if image not in met and split in ("annotations", was) and image in self._entries:
-                is_edit = True
-                if is_sound and is_current and met and image not in self._moved:
-                    self._entries[image].excluded = True
-                    self._dropped.add(image)
-                    self._store.save(self._entries[image])
+        given = {image for image, _, was in listed.values() if split in ("annotations", was)}
+        # A tool may have saved an earlier version, which never had the images that are missing.
+        is_current = coco.images_written(raw) in (None, len(given))
+        for image in given - met & self._entries.keys():
+            is_edit = True
+            if is_sound and is_current and met and image not in self._moved:
+                self._entries[image].excluded = True
+                self._dropped.add(image)
+                self._store.save(self._entries[image])
         self._mark(file, data, is_edit or not is_sound)
 
     def _mark(self, file: File, data: bytes, is_edit: bool) -> None:

@@ -23,8 +23,9 @@ class Ledger:
     def __init__(self, database: Database) -> None:
         self._ask = database.ask
 
-    def is_empty(self) -> bool:
-        return not self._ask("SELECT 1 FROM corrections LIMIT 1")
+    def last_run(self) -> int:
+        """That read an edit, or 0."""
+        return self._ask("SELECT max(run) FROM corrections")[0][0] or 0
 
     def edits(self, image: int, version: str | None) -> list[Edit]:
         """Oldest first."""
