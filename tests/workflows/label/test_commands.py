@@ -66,10 +66,11 @@ def test_round_the_loop(sam3, server, faded, out):
             painted = np.asarray(Image.open(out / "instances" / name))
             assert own == coco.imgToAnns[image["id"]]
             assert [a["category_id"] - 1 for a in own] == theirs.class_id.tolist()
+            covered = np.zeros(painted.shape, bool)  # by better objects
             for row, mask in enumerate(part.annToMask(a) > 0 for a in own):
-                assert (
-                    min(mask_iou(mask, theirs.mask[row]), mask_iou(mask, painted == row + 1)) > 0.9
-                )
+                assert mask_iou(mask, theirs.mask[row]) > 0.9
+                assert ((painted == row + 1) == (mask & ~covered)).all()
+                covered |= mask
 
 
 def test_a_killed_run_resumes_to_the_same_files(sam3, server, tmp_path, out):

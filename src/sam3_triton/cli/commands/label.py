@@ -14,7 +14,7 @@ from sam3_triton.workflows.label.labeller import CONCURRENCY, Criteria
 from sam3_triton.workflows.label.report import IMAGES
 from sam3_triton.workflows.label.run import check_options
 from sam3_triton.workflows.label.sources import check_folder
-from sam3_triton.workflows.label.splits import Plan, Together
+from sam3_triton.workflows.label.splits import SplitPlan, Together
 from sam3_triton.workflows.label.summary import describe_conflict
 
 log = logging.getLogger(__name__)
@@ -98,7 +98,7 @@ def label(
         raise InvalidInput("say what to label, with --prompt, --classes or --exemplar")
     check_folder(folder)  # these fail before a model takes its time to load
     Criteria(wanted, conf, one_label, min_area, max_detections, tile)
-    check_options(format, Plan(val, test, keep_together), every)
+    check_options(format, SplitPlan(val, test, keep_together), every)
     started = False
     try:
         with model.open(retries=0) as segmenter, labelling.progress() as update:

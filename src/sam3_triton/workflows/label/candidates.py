@@ -36,7 +36,7 @@ class Finds(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Answer:
+class KeptAnswer:
     size: Size
     views: list[Size]
     finds: dict[str, Finds]  # by phrase
@@ -45,7 +45,7 @@ class Answer:
     @classmethod
     def of(
         cls, size: Size, asked: dict[str, Prompt], views: Sequence[Detections], most: int | None
-    ) -> "Answer":
+    ) -> "KeptAnswer":
         """`most` is the request's `max_detections`."""
         rows: list[list[Candidate]] = [[] for _ in asked]
         for view, found in enumerate(views):
@@ -70,7 +70,7 @@ class Answer:
         }
         return cls(size, [(found.width, found.height) for found in views], finds)
 
-    def then(self, later: "Answer") -> "Answer":
+    def then(self, later: "KeptAnswer") -> "KeptAnswer":
         return replace(later, finds=self.finds | later.finds)
 
     def to_bytes(self) -> bytes:
@@ -84,7 +84,7 @@ class Answer:
         return "\n".join([json.dumps(header, separators=(",", ":")), *masks]).encode()
 
     @classmethod
-    def from_lines(cls, header: dict[str, Any], lines: Sequence[str]) -> "Answer":
+    def from_lines(cls, header: dict[str, Any], lines: Sequence[str]) -> "KeptAnswer":
         masks, finds = iter(lines), {}
         for phrase, (floor, best, rows, *rest) in header["phrases"].items():
             candidates = [Candidate(score, tuple(box), next(masks), *x) for score, box, *x in rows]

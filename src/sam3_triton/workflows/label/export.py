@@ -13,7 +13,7 @@ from sam3_triton.errors import InvalidImage, InvalidPrompt
 from sam3_triton.masks import rle
 from sam3_triton.workflows.label import layout, report
 from sam3_triton.workflows.label.corrections import choices
-from sam3_triton.workflows.label.corrections.ledger import Edit, Ledger
+from sam3_triton.workflows.label.corrections.ledger import EditLedger, Revision
 from sam3_triton.workflows.label.formats import WRITERS
 from sam3_triton.workflows.label.history import History
 from sam3_triton.workflows.label.inventory import Inventory
@@ -50,7 +50,7 @@ class _Outcome:
 class Export:
     inventory: Inventory
     history: History
-    ledger: Ledger
+    ledger: EditLedger
     writers: Sequence[Writer]
     summary: Summary
     tally: Tally
@@ -166,8 +166,8 @@ class Export:
         return _Outcome(labelled, prepared, edit.conflicts if edit else (), not lacking, from_copy)
 
     def _outlined(
-        self, entry: Entry, version: str, edit: Edit, size: Size, read: Callable[[], Page]
-    ) -> Edit:
+        self, entry: Entry, version: str, edit: Revision, size: Size, read: Callable[[], Page]
+    ) -> Revision:
         """With a mask for each box that a person drew. The box stays theirs."""
         if not edit.result or SELECT not in self._labeller.model.tasks:
             return edit
@@ -188,7 +188,7 @@ class Export:
             if area := rle.area(mask):
                 outlined[thing] = thing._replace(mask=mask, area=area, outlined=True)
         result = replace(edit.result, things=[outlined.get(thing, thing) for thing in things])
-        edit = Edit(self.history.run, "", [], result, edit.conflicts)
+        edit = Revision(self.history.run, "", [], result, edit.conflicts)
         self.ledger.add(entry.id, version, edit)
         return edit
 

@@ -19,7 +19,7 @@ log = logging.getLogger(__name__)
 EVERY = 1.0  # seconds
 
 
-class Frames:
+class VideoSampler:
     def __init__(self, state: Path, every: float) -> None:
         self._folder, self._every = state / "frames", every
 

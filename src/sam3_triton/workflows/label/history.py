@@ -4,10 +4,10 @@ import json
 import threading
 from typing import Any
 
-from sam3_triton.workflows.label.candidates import Answer
+from sam3_triton.workflows.label.candidates import KeptAnswer
 from sam3_triton.workflows.label.labelled import Correction, Labelled
 from sam3_triton.workflows.label.lineage import Lineage
-from sam3_triton.workflows.label.recipe import Recipe
+from sam3_triton.workflows.label.recipe import LabelRecipe
 from sam3_triton.workflows.label.store import Store
 
 
@@ -17,12 +17,12 @@ class History:
     def __init__(self, store: Store, settings: dict[str, Any]) -> None:
         self._store, self._ask = store, store.database.ask
         self._lock = threading.RLock()
-        self._by_run: dict[int, Recipe] = {}
-        self._by_text: dict[str, Recipe] = {}
+        self._by_run: dict[int, LabelRecipe] = {}
+        self._by_text: dict[str, LabelRecipe] = {}
         self.lineage = Lineage(store.database)
         self.finished: int | None = store.database.fact("finished")  # the last run that did
         self.previous = self.recipe_of(self.finished) if self.finished else None
-        self.recipe = Recipe(settings, self.lineage)
+        self.recipe = LabelRecipe(settings, self.lineage)
         row = (self.recipe.digest, json.dumps(settings))
         ((self.run,),) = self._ask("INSERT INTO runs VALUES (NULL, ?, ?) RETURNING id", *row)
         store.written.run = self.run
@@ -30,12 +30,12 @@ class History:
     def finish(self) -> None:
         self._store.database.set_fact("finished", self.run)
 
-    def recipe_of(self, run: int) -> Recipe:
+    def recipe_of(self, run: int) -> LabelRecipe:
         with self._lock:
             if run not in self._by_run:
                 ((text,),) = self._ask("SELECT settings FROM runs WHERE id = ?", run)
                 if text not in self._by_text:
-                    self._by_text[text] = Recipe(json.loads(text), self.lineage)
+                    self._by_text[text] = LabelRecipe(json.loads(text), self.lineage)
                 self._by_run[run] = self._by_text[text]
             return self._by_run[run]
 
@@ -47,7 +47,9 @@ class History:
     def before(self, run: int) -> int | None:
         return self._ask("SELECT max(id) FROM runs WHERE id < ?", run)[0][0]
 
-    def answer(self, image: int, version: str | None, run: int, until: int = 0) -> Answer | None:
+    def answer(
+        self, image: int, version: str | None, run: int, until: int = 0
+    ) -> KeptAnswer | None:
         """All that the model of that run had said of the picture by its end, or by `until`'s."""
         known, asker = None, self.recipe_of(run).asker
         for asked_in, data in self._store.answers(image, version, asker, until or run):

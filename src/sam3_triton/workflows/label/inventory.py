@@ -9,7 +9,7 @@ from pathlib import Path
 from sam3_triton.errors import InvalidImage
 from sam3_triton.workflows.label import layout, sources, splits
 from sam3_triton.workflows.label.darkroom import Darkroom
-from sam3_triton.workflows.label.frames import Frames
+from sam3_triton.workflows.label.frames import VideoSampler
 from sam3_triton.workflows.label.labeller import Labeller
 from sam3_triton.workflows.label.sources import Page, Source
 from sam3_triton.workflows.label.store import Entry, Store
@@ -31,7 +31,7 @@ class Inventory:
     store: Store
     labeller: Labeller  # for its threads
     darkroom: Darkroom
-    frames: Frames
+    frames: VideoSampler
 
     def __post_init__(self) -> None:
         self.entries = self.store.entries()  # by id; those with a stamp have a file today
@@ -147,7 +147,7 @@ class Inventory:
             if splits.follow_moves(self.entries, together, self.store.written):
                 self._save()
 
-    def split(self, asked: splits.Plan) -> bool:
+    def split(self, asked: splits.SplitPlan) -> bool:
         """Returns whether any image is held out, or is meant to be."""
         database = self.store.database
         self._unplaced = [entry for entry in self.entries if not entry.split]
@@ -165,7 +165,7 @@ class Inventory:
         for entry in self._unplaced:
             entry.split = None
         with self.store.database.transaction():
-            splits.assign(exported, splits.Plan(), splits.stored(self.store.database))
+            splits.assign(exported, splits.SplitPlan(), splits.stored(self.store.database))
             self._save()
         return True
 

@@ -8,9 +8,9 @@ import xxhash
 
 from sam3_triton.detections import Detections
 from sam3_triton.workflows.label import things
-from sam3_triton.workflows.label.candidates import Answer
+from sam3_triton.workflows.label.candidates import KeptAnswer
 from sam3_triton.workflows.label.lineage import Lineage
-from sam3_triton.workflows.label.recipe import Recipe
+from sam3_triton.workflows.label.recipe import LabelRecipe
 from sam3_triton.workflows.label.things import Thing
 from sam3_triton.workflows.shapes import Size
 
@@ -26,18 +26,22 @@ class Correction:
 
 @dataclass(frozen=True, eq=False)
 class Labelled:
-    recipe: Recipe
+    recipe: LabelRecipe
     size: Size
     things: list[Thing]  # best first, each of one of the recipe's kinds
     candidates: list[Thing] = field(default_factory=list)
-    answer: Answer | None = None
+    answer: KeptAnswer | None = None
     corrected: bool = False
     frozen: set[int] = field(default_factory=set)
     waiting: list[Thing] = field(default_factory=list)  # corrected, and of no class of this run
 
     @classmethod
     def of(
-        cls, recipe: Recipe, answer: Answer, correction: Correction | None, lineage: Lineage
+        cls,
+        recipe: LabelRecipe,
+        answer: KeptAnswer,
+        correction: Correction | None,
+        lineage: Lineage,
     ) -> "Labelled":
         size, candidates = answer.size, recipe.candidates(answer)
         if correction is None:
@@ -82,7 +86,7 @@ class Labelled:
 
 
 def placed(
-    corrected: Iterable[Thing], recipe: Recipe, lineage: Lineage
+    corrected: Iterable[Thing], recipe: LabelRecipe, lineage: Lineage
 ) -> tuple[list[Thing], list[Thing]]:
     """Those that have a class in this recipe, under it; and the others."""
     kept, waiting = [], []

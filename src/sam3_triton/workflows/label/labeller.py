@@ -27,9 +27,9 @@ from sam3_triton.masks.spans import Spans
 from sam3_triton.prompts import Box, Prompt
 from sam3_triton.request import DetectRequest, ModelInfo, Segmenter
 from sam3_triton.workflows.classes import Classes
-from sam3_triton.workflows.label.candidates import FLOOR, Answer
+from sam3_triton.workflows.label.candidates import FLOOR, KeptAnswer
 from sam3_triton.workflows.label.labelled import Labelled
-from sam3_triton.workflows.label.recipe import Recipe, phrase_of
+from sam3_triton.workflows.label.recipe import LabelRecipe, phrase_of
 from sam3_triton.workflows.label.things import Corners
 from sam3_triton.workflows.shapes import Size
 from sam3_triton.workflows.tiles import ask_views, check_tile, count_tiles, tile_rects
@@ -95,7 +95,7 @@ class Labeller:
         self._was_away = False
         self.model = self.segmenter.info()
         self.described = settings.describe(self.model)
-        self._recipe = Recipe(self.described)
+        self._recipe = LabelRecipe(self.described)
         phrases = map(phrase_of, self.described["prompts"])
         self._prompts = dict(zip(phrases, settings.classes.prompts(settings.conf), strict=True))
 
@@ -128,7 +128,7 @@ class Labeller:
 
     def ask(
         self, data: bytes, phrases: Sequence[str], floor: float = FLOOR, in_full: bool = False
-    ) -> Answer:
+    ) -> KeptAnswer:
         """These phrases' candidates, down to `floor` or to their threshold if that is lower.
 
         `InvalidImage` says that this file cannot be labelled, and that the others can.
@@ -145,7 +145,7 @@ class Labeller:
             number = listed.index(phrases[error.number - 1]) + 1
             message = str(error).replace(f"prompt {error.number}", f"prompt {number}", 1)
             raise self.settings.classes.locate(InvalidPrompt(message, number)) from None
-        return Answer.of(size, asked, views, most)
+        return KeptAnswer.of(size, asked, views, most)
 
     def outline(self, data: bytes, size: Size, boxes: Sequence[Corners]) -> list[str]:
         """The mask of the object in each box."""

@@ -9,7 +9,7 @@ import xxhash
 from sam3_triton.prompts import Prompt
 from sam3_triton.selection import cap_warning
 from sam3_triton.workflows.label import things
-from sam3_triton.workflows.label.candidates import FLOOR, Answer, Candidate, Finds, single
+from sam3_triton.workflows.label.candidates import FLOOR, Candidate, Finds, KeptAnswer, single
 from sam3_triton.workflows.label.lineage import Definition, Lineage
 from sam3_triton.workflows.label.things import Thing
 from sam3_triton.workflows.shapes import Size
@@ -24,7 +24,7 @@ class _Phrase(NamedTuple):
     label: str
 
 
-class Recipe:
+class LabelRecipe:
     """Made of a run's settings alone, so that what any earlier run wrote can be worked out."""
 
     def __init__(self, settings: dict[str, Any], lineage: Lineage | None = None) -> None:
@@ -54,7 +54,7 @@ class Recipe:
             self.one_label or settings["min_area"] or self._shared or settings["tile"]
         )
 
-    def lacking(self, answer: Answer | None, in_full: bool = False) -> list[str]:
+    def lacking(self, answer: KeptAnswer | None, in_full: bool = False) -> list[str]:
         """The phrases to ask for. `in_full` also wants what `max_detections` would cut off."""
         if answer is None:
             return list(self.phrases)
@@ -71,13 +71,13 @@ class Recipe:
                 return []
         return list(floors)
 
-    def candidates(self, answer: Answer) -> list[Thing]:
+    def candidates(self, answer: KeptAnswer) -> list[Thing]:
         """Those below their threshold too. Best first."""
         low = single(FLOOR)
         return self._above(answer, {text: min(x.conf, low) for text, x in self.phrases.items()})
 
     def choose(
-        self, answer: Answer, but: Collection[int] = (), candidates: list[Thing] | None = None
+        self, answer: KeptAnswer, but: Collection[int] = (), candidates: list[Thing] | None = None
     ) -> list[Thing]:
         """The objects of all classes `but` these. `candidates` saves making them again."""
         thresholds = {
@@ -100,14 +100,14 @@ class Recipe:
             found = [thing for thing in found if thing.kind != kind or thing.key in kept]
         return found
 
-    def best_scores(self, answer: Answer) -> list[float]:
+    def best_scores(self, answer: KeptAnswer) -> list[float]:
         best = [0.0] * len(self.kinds)
         for text, phrase in self.phrases.items():
             index = self.index_of[phrase.kind]
             best[index] = max(best[index], answer.finds[text].best)
         return best
 
-    def warnings(self, answer: Answer) -> list[str]:
+    def warnings(self, answer: KeptAnswer) -> list[str]:
         tiles, warnings = len(answer.views) - 1, list[str]()
         for text, phrase in self.phrases.items():
             finds = answer.finds[text]
@@ -121,13 +121,17 @@ class Recipe:
                 warnings.append(where + cap_warning(Prompt(phrase.label), full[0]))
         return list(dict.fromkeys(warnings))
 
-    def read_answer(self, data: bytes) -> Answer:
+    def read_answer(self, data: bytes) -> KeptAnswer:
         """One that a run with these settings stored."""
         first, *masks = data.decode().split("\n")
         header = json.loads(first)
-        return Answer.from_lines(header, masks) if "phrases" in header else self._old(header, masks)
+        return (
+            KeptAnswer.from_lines(header, masks)
+            if "phrases" in header
+            else self._old(header, masks)
+        )
 
-    def _old(self, header: dict[str, Any], masks: list[str]) -> Answer:
+    def _old(self, header: dict[str, Any], masks: list[str]) -> KeptAnswer:
         """Up to format version 2, only the chosen objects were stored, and by class."""
         size = header["width"], header["height"]
         columns = (header["scores"], map(tuple, header["boxes"]), masks, header["areas"])
@@ -140,9 +144,9 @@ class Recipe:
             best = header["best_scores"][index]
             finds[text] = Finds(phrase.conf, best, own, (), header["warnings"], only_for)
             served.add(index)
-        return Answer(size, [size], finds, header["turned"])
+        return KeptAnswer(size, [size], finds, header["turned"])
 
-    def _above(self, answer: Answer, thresholds: dict[str, float]) -> list[Thing]:
+    def _above(self, answer: KeptAnswer, thresholds: dict[str, float]) -> list[Thing]:
         rows = [
             (text, one)
             for text, threshold in thresholds.items()
@@ -161,7 +165,7 @@ class Recipe:
         )
 
     def _joined(
-        self, answer: Answer, rows: list[tuple[str, Candidate]]
+        self, answer: KeptAnswer, rows: list[tuple[str, Candidate]]
     ) -> Iterator[tuple[str, Candidate]]:
         texts = list(self.phrases)
         seen: list[list[Thing]] = [[] for _ in answer.views]

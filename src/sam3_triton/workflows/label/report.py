@@ -19,7 +19,7 @@ from sam3_triton.masks import rle
 from sam3_triton.workflows.label.labelled import Labelled
 from sam3_triton.workflows.label.sources import Page
 from sam3_triton.workflows.label.summary import Summary, describe_conflict
-from sam3_triton.workflows.label.tally import STEPS, Doubt, Tally, doubts
+from sam3_triton.workflows.label.tally import STEPS, CloseCall, Tally, doubts
 from sam3_triton.workflows.label.things import Thing
 
 IMAGES = 48
@@ -171,7 +171,7 @@ def _section(title: str, entries: list[str], total: int, tag: str = "div") -> st
     return f"<h2>{title} ({count})</h2><{tag}{layout}>\n{''.join(entries)}</{tag}>"
 
 
-def _misses(unsure: Sequence[Doubt]) -> list[Thing]:
+def _misses(unsure: Sequence[CloseCall]) -> list[Thing]:
     """Those that came at least half way to their threshold, or are why the image is shown."""
     close = (x.thing for x in unsure if not x.is_kept and (x.margin < 0.5 or x is unsure[0]))
     return list(close)[:_MISSES]

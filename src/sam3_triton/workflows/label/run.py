@@ -20,17 +20,17 @@ from sam3_triton.workflows.label import layout, report, splits
 from sam3_triton.workflows.label.corrections import choices
 from sam3_triton.workflows.label.corrections.exports import read_export
 from sam3_triton.workflows.label.corrections.in_place import InPlace
-from sam3_triton.workflows.label.corrections.intake import Intake
-from sam3_triton.workflows.label.corrections.ledger import Ledger
+from sam3_triton.workflows.label.corrections.intake import EditIntake
+from sam3_triton.workflows.label.corrections.ledger import EditLedger
 from sam3_triton.workflows.label.darkroom import Darkroom
 from sam3_triton.workflows.label.database import STATE_FOLDER
 from sam3_triton.workflows.label.export import Export, Progress
 from sam3_triton.workflows.label.formats import WRITERS, Format, Overlays
-from sam3_triton.workflows.label.frames import EVERY, Frames
+from sam3_triton.workflows.label.frames import EVERY, VideoSampler
 from sam3_triton.workflows.label.history import History
 from sam3_triton.workflows.label.inventory import Inventory
 from sam3_triton.workflows.label.labeller import CONCURRENCY, Criteria, Labeller, check_whole
-from sam3_triton.workflows.label.recipe import Recipe
+from sam3_triton.workflows.label.recipe import LabelRecipe
 from sam3_triton.workflows.label.sources import Walk, find_images, no_images
 from sam3_triton.workflows.label.store import open_store
 from sam3_triton.workflows.label.summary import Summary
@@ -81,7 +81,7 @@ def label_folder(
     started = time.perf_counter()
     folder, output = Path(folder), Path(output)
     settings = Criteria(Classes.of(classes), conf, one_label, min_area, max_detections, tile)
-    plan = splits.Plan(val, test, keep_together)
+    plan = splits.SplitPlan(val, test, keep_together)
     check_options(format, plan, every)
     check_whole("review", review, 0, 2000)
     check_whole("concurrency", concurrency, 1, 256)
@@ -94,7 +94,7 @@ def label_folder(
     copy_images = copy_images or is_yolo or _needs_copies(format, folder, output, walk)
     decodes = overlays or copy_images or format == "png"
     labeller = Labeller(segmenter, settings, _affordable(concurrency, folder, walk, decodes))
-    model, digest = Path(labeller.model.checkpoint).name, Recipe(labeller.described).digest
+    model, digest = Path(labeller.model.checkpoint).name, LabelRecipe(labeller.described).digest
     dataset = Destination(format, names, model, digest, folder.resolve(), copy_images)
     dataset = replace(dataset, is_split=is_yolo or any(plan))
     summary = Summary(output, labeller.described, dict.fromkeys(names, 0), dict.fromkeys(names, 0))
@@ -105,11 +105,13 @@ def label_folder(
         _check_targets(folder, output, targets + lists, owns=lambda path: False)
 
     with open_store(output) as store, closing(Darkroom()) as darkroom:
-        database, ledger = store.database, Ledger(store.database)
+        database, ledger = store.database, EditLedger(store.database)
         _check_targets(folder, output, targets, store.written.owns)
-        plan.over(splits.Plan() if restart else splits.stored(database)).check()
+        plan.over(splits.SplitPlan() if restart else splits.stored(database)).check()
         every = next(value for value in (every, database.fact("every"), EVERY) if value is not None)
-        inventory = Inventory(folder, store, labeller, darkroom, Frames(database.folder, every))
+        inventory = Inventory(
+            folder, store, labeller, darkroom, VideoSampler(database.folder, every)
+        )
         walk = walk.with_known({entry.name for entry in inventory.entries})
         walk = walk if every else _without_videos(walk)
         # A folder that is not mounted looks empty too, so an empty one never deletes anything.
@@ -122,7 +124,7 @@ def label_folder(
         _log_ignored(walk)
 
         # People's work is stored before anything is renamed, replaced or forgotten.
-        intake = Intake(inventory, history := History(store, labeller.described), ledger)
+        intake = EditIntake(inventory, history := History(store, labeller.described), ledger)
         inventory.follow_moves()
         choices.follow_deletions(inventory.entries, store)
         choices.read_lists(intake)
@@ -160,7 +162,7 @@ def label_folder(
     return summary
 
 
-def check_options(format: str, plan: splits.Plan, every: float | None) -> None:
+def check_options(format: str, plan: splits.SplitPlan, every: float | None) -> None:
     if format not in WRITERS:
         raise InvalidInput(f"format is {format!r}; it must be one of {', '.join(WRITERS)}")
     plan.check()

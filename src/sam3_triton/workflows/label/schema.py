@@ -14,7 +14,7 @@ from sam3_triton.workflows.label.database import Database
 from sam3_triton.workflows.label.layout import SPLITS
 from sam3_triton.workflows.label.lineage import Lineage
 from sam3_triton.workflows.label.metadata import without_metadata
-from sam3_triton.workflows.label.recipe import Recipe
+from sam3_triton.workflows.label.recipe import LabelRecipe
 from sam3_triton.workflows.label.written import checksum
 
 VERSION = 3
@@ -85,7 +85,7 @@ def _from_version_2(database: Database) -> None:
         ask(statement)
     if not (settings := database.fact("settings")):
         return
-    recipe = Recipe(settings, Lineage(database))
+    recipe = LabelRecipe(settings, Lineage(database))
     ask("INSERT INTO runs VALUES (1, ?, ?)", recipe.digest, json.dumps(settings))
     ask("DELETE FROM facts WHERE key = 'settings'")
     database.set_fact("finished", 1)

@@ -20,7 +20,7 @@ Together = Literal["video", "folder", "none"]
 _FACTS = ("share", "test", "together")
 
 
-class Plan(NamedTuple):
+class SplitPlan(NamedTuple):
     """None is "as before"."""
 
     val: float | None = None
@@ -41,16 +41,16 @@ class Plan(NamedTuple):
             choices = ", ".join(get_args(Together))
             raise InvalidInput(f"keep_together is {self.together!r}; it must be one of {choices}")
 
-    def over(self, before: "Plan") -> "Plan":
+    def over(self, before: "SplitPlan") -> "SplitPlan":
         sides = zip(self, before, (SHARE, 0.0, "video"), strict=True)
-        return Plan._make(next(value for value in side if value is not None) for side in sides)
+        return SplitPlan._make(next(value for value in side if value is not None) for side in sides)
 
 
-def stored(database: Database) -> Plan:
-    return Plan._make(map(database.fact, _FACTS))
+def stored(database: Database) -> SplitPlan:
+    return SplitPlan._make(map(database.fact, _FACTS))
 
 
-def keep(database: Database, plan: Plan) -> None:
+def keep(database: Database, plan: SplitPlan) -> None:
     for key, value in zip(_FACTS, plan, strict=True):
         database.set_fact(key, value)
 
@@ -65,7 +65,7 @@ def follow_moves(entries: Sequence[Entry], together: Together | None, written: W
     return bool(moved)
 
 
-def assign(entries: Collection[Entry], asked: Plan, before: Plan) -> Plan:
+def assign(entries: Collection[Entry], asked: SplitPlan, before: SplitPlan) -> SplitPlan:
     """Give every image a split, and return the plan that holds from now on.
 
     Only another plan moves images that have a split, and as few as it can.
@@ -74,7 +74,7 @@ def assign(entries: Collection[Entry], asked: Plan, before: Plan) -> Plan:
     if before.val is None and placed:  # format version 1 did not keep the share
         before = before._replace(val=placed.count("val") / len(placed))
         slack = 0.02 + 1 / len(placed) if before.val and asked.val else 0
-    plan, was = asked.over(before), Plan().over(before)
+    plan, was = asked.over(before), SplitPlan().over(before)
     groups = _groups(entries, plan.together)
     _follow_namesakes(groups)
     for group in groups:

@@ -15,7 +15,7 @@ from sam3_triton.detections import box_iou
 from sam3_triton.masks.doubles import SAME_OBJECT_IOU
 from sam3_triton.workflows.label.candidates import FLOOR
 from sam3_triton.workflows.label.labelled import Labelled
-from sam3_triton.workflows.label.recipe import Recipe
+from sam3_triton.workflows.label.recipe import LabelRecipe
 from sam3_triton.workflows.label.store import Entry
 from sam3_triton.workflows.label.things import Thing, boxes_of
 
@@ -23,19 +23,19 @@ STEPS = 100  # of the scores. A score is in step n if it is above (n - 1) / STEP
 _MATCH_IOU = 0.5  # of boxes
 
 
-class Doubt(NamedTuple):
+class CloseCall(NamedTuple):
     margin: float  # 0 at the threshold, and 1 at a score of 0 or 1
     thing: Thing
     is_kept: bool
 
 
-def doubts(labelled: Labelled) -> list[Doubt]:
+def doubts(labelled: Labelled) -> list[CloseCall]:
     """The model's objects and its near misses, the closest to their threshold first."""
     phrases, found = labelled.recipe.phrases, []
     for thing in labelled.things:
         if thing.kind not in labelled.frozen and thing.phrase in phrases:
             conf = phrases[thing.phrase].conf
-            found.append(Doubt((thing.score - conf) / max(1 - conf, 1e-6), thing, True))
+            found.append(CloseCall((thing.score - conf) / max(1 - conf, 1e-6), thing, True))
     least = labelled.recipe.settings["min_area"]
     low = [
         thing
@@ -49,7 +49,9 @@ def doubts(labelled: Labelled) -> list[Doubt]:
         alike = np.equal.outer([x.kind for x in low], [x.kind for x in labelled.things])
         seen = (overlaps >= np.where(alike, _MATCH_IOU, SAME_OBJECT_IOU)).any(1)
         low = [thing for thing, is_seen in zip(low, seen.tolist(), strict=True) if not is_seen]
-    found += [Doubt(1 - thing.score / phrases[thing.phrase].conf, thing, False) for thing in low]
+    found += [
+        CloseCall(1 - thing.score / phrases[thing.phrase].conf, thing, False) for thing in low
+    ]
     return sorted(found, key=itemgetter(0))
 
 
@@ -71,7 +73,7 @@ def claims(labelled: Labelled) -> Iterator[tuple[int, int]]:
 
 
 class Tally:
-    def __init__(self, recipe: Recipe, size: int) -> None:
+    def __init__(self, recipe: LabelRecipe, size: int) -> None:
         """`size` is how many images to review."""
         self.recipe, self._size = recipe, size
         count = len(recipe.kinds)

@@ -8,8 +8,8 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 
 from sam3_triton.workflows.label import layout
-from sam3_triton.workflows.label.corrections.intake import Intake
-from sam3_triton.workflows.label.corrections.ledger import Edit
+from sam3_triton.workflows.label.corrections.intake import EditIntake
+from sam3_triton.workflows.label.corrections.ledger import Revision
 from sam3_triton.workflows.label.corrections.names import Names
 from sam3_triton.workflows.label.corrections.sheets import text_of
 from sam3_triton.workflows.label.store import Entry, Store
@@ -55,7 +55,7 @@ def is_tombstone(file: File) -> bool:
     return (file.stamp or "").endswith(_DELETED)
 
 
-def read_lists(intake: Intake) -> None:
+def read_lists(intake: EditIntake) -> None:
     store, ledger = intake.inventory.store, intake.ledger
 
     def exclude(entry: Entry, is_listed: bool) -> None:
@@ -65,7 +65,7 @@ def read_lists(intake: Intake) -> None:
     def correct(entry: Entry, is_listed: bool) -> None:
         results = [edit.result for edit in ledger.edits(entry.id, entry.version) if edit.result]
         if entry.version and results:
-            edit = Edit(intake.history.run, "", [], results[-1] if is_listed else None, [])
+            edit = Revision(intake.history.run, "", [], results[-1] if is_listed else None, [])
             ledger.add(entry.id, entry.version, edit)
 
     for path, follow in ((EXCLUDED, exclude), (CORRECTED, correct)):
@@ -86,7 +86,7 @@ def write_list(store: Store, path: str, listed: Sequence[Entry], entries: Sequen
     store.database.set_fact(path, {"run": store.written.run, "images": images})
 
 
-def _read_list(intake: Intake, path: str, follow: Callable[[Entry, bool], None]) -> None:
+def _read_list(intake: EditIntake, path: str, follow: Callable[[Entry, bool], None]) -> None:
     store, entries = intake.inventory.store, intake.inventory.entries
     written = store.written
     (file,) = written.at(path) or [File(path, path)]  # the user may start one

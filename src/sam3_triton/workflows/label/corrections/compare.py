@@ -20,7 +20,7 @@ _MOVED_IOU = 0.3  # of boxes: below it, one object was deleted and another drawn
 _STRAY_PIXELS = 2  # that filling a rounded polygon may gain or lose
 
 
-class Reading:
+class SheetReading:
     """One sheet's objects, to be compared with any labels that it may have started from."""
 
     def __init__(self, drawn: Sequence[Drawn], sheet: Sheet, size: Size, source: str) -> None:

@@ -18,13 +18,13 @@ _FORMATS = "COCO, Label Studio's JSON, or CVAT for images"
 _OTHER_COCO = ("captions_", "person_keypoints_", "image_info_", "labels_", "panoptic_", "stuff_")
 
 
-class Export(NamedTuple):
+class ToolExport(NamedTuple):
     path: Path
     digest: str
     sheets: list[Sheet]
 
 
-def read_export(path: Path) -> Export:
+def read_export(path: Path) -> ToolExport:
     digest, sheets = xxhash.xxh3_128(), list[Sheet]()
     try:
         for source, data in _members(path):
@@ -36,7 +36,7 @@ def read_export(path: Path) -> Export:
         raise InvalidInput(f"cannot unpack {path}: {error}") from None
     if not sheets:
         raise InvalidInput(f"{path} holds no image's labels; give {_FORMATS}")
-    return Export(path, digest.hexdigest(), sheets)
+    return ToolExport(path, digest.hexdigest(), sheets)
 
 
 def parse_json(data: bytes, source: str) -> Any:

@@ -11,7 +11,7 @@ from sam3_triton.workflows.classes.tree import read_tree
 from sam3_triton.workflows.label import formats, layout
 from sam3_triton.workflows.label.corrections import coco, png, yolo
 from sam3_triton.workflows.label.corrections.exports import parse_json
-from sam3_triton.workflows.label.corrections.intake import FAULTS, Intake
+from sam3_triton.workflows.label.corrections.intake import FAULTS, EditIntake
 from sam3_triton.workflows.label.corrections.names import Names
 from sam3_triton.workflows.label.corrections.sheets import Sheet
 from sam3_triton.workflows.label.store import Entry
@@ -21,7 +21,7 @@ from sam3_triton.workflows.label.written import File, checksum
 class InPlace:
     """An edit is stored, and its file marked as read, in one transaction."""
 
-    def __init__(self, intake: Intake) -> None:
+    def __init__(self, intake: EditIntake) -> None:
         self._intake, self._history = intake, intake.history
         self._store = intake.inventory.store
         self._written = self._store.written

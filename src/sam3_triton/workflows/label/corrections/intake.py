@@ -10,16 +10,16 @@ from typing import Any, NamedTuple
 import xxhash
 
 from sam3_triton.errors import InvalidInput
-from sam3_triton.workflows.label.corrections.compare import Reading
-from sam3_triton.workflows.label.corrections.exports import Export
-from sam3_triton.workflows.label.corrections.ledger import Edit, Ledger
+from sam3_triton.workflows.label.corrections.compare import SheetReading
+from sam3_triton.workflows.label.corrections.exports import ToolExport
+from sam3_triton.workflows.label.corrections.ledger import EditLedger, Revision
 from sam3_triton.workflows.label.corrections.merge import Merge
 from sam3_triton.workflows.label.corrections.names import Names
 from sam3_triton.workflows.label.corrections.sheets import Drawn, Sheet
 from sam3_triton.workflows.label.history import History
 from sam3_triton.workflows.label.inventory import Inventory
 from sam3_triton.workflows.label.labelled import Labelled, placed
-from sam3_triton.workflows.label.recipe import Recipe
+from sam3_triton.workflows.label.recipe import LabelRecipe
 from sam3_triton.workflows.label.store import Entry
 from sam3_triton.workflows.label.things import Thing
 from sam3_triton.workflows.shapes import Size
@@ -34,13 +34,13 @@ _LOGGED = 10  # of the edits that cannot be read; summary.json has them all
 class Start(NamedTuple):
     """Labels that a person may have started from."""
 
-    recipe: Recipe
+    recipe: LabelRecipe
     things: list[Thing]
 
 
 class _Difference(NamedTuple):
     changes: int  # objects
-    recipe: Recipe
+    recipe: LabelRecipe
     given: list[Thing]
     own: list[Thing]  # the sheet's
     frozen: set[int]  # the classes that it settles
@@ -52,10 +52,10 @@ class Taken(NamedTuple):
 
 
 @dataclass(eq=False)
-class Intake:
+class EditIntake:
     inventory: Inventory
     history: History
-    ledger: Ledger
+    ledger: EditLedger
     edited: set[int] = field(default_factory=set)  # the images, in this run
     unread: dict[str, str] = field(default_factory=dict)  # why, for each place
 
@@ -67,7 +67,7 @@ class Intake:
             log.warning("Warning: cannot use %s: %s", place, reason)
         self.unread[place] = str(reason)
 
-    def take_export(self, export: Export) -> None:
+    def take_export(self, export: ToolExport) -> None:
         """Giving the same file again changes nothing, whatever has been corrected since."""
         store = self.inventory.store
         names, matched = Names(self.inventory.entries, store.written), 0
@@ -121,7 +121,7 @@ class Intake:
         else:
             starts = self._starts(entry, version, sheet, edits, marked or runs[0])
         earlier = edits[-1].result if edits else None
-        reading = Reading(drawn, sheet, size, source)
+        reading = SheetReading(drawn, sheet, size, source)
         options = [
             self._compare(reading, drawn, sheet, start, (earlier and earlier.rejected) or [])
             for start in starts
@@ -148,18 +148,20 @@ class Intake:
             conflicts = edits[-1].conflicts + conflicts
         if earlier and changes and set(result.things) != set(own) and entry.id in self.edited:
             log.info("%s was edited in several files. The edits are merged.", entry.title)
-        self.ledger.add(entry.id, version, Edit(history.run, sheet.line, own, result, conflicts))
+        self.ledger.add(
+            entry.id, version, Revision(history.run, sheet.line, own, result, conflicts)
+        )
         self.edited.add(entry.id)
         return taken
 
-    def _is_outdated(self, sheet: Sheet, edits: list[Edit], run: int) -> bool:
+    def _is_outdated(self, sheet: Sheet, edits: list[Revision], run: int) -> bool:
         """Whether a tool that had an earlier version of our file has saved over it."""
         then = next((edit.result for edit in reversed(edits) if edit.run <= run), None)
         is_of_then = sheet.settings in ("", self.history.recipe_of(run).digest)
         return not is_of_then or (then is not None and sheet.was_corrected is False)
 
     def _starts_in_place(
-        self, entry: Entry, version: str, sheet: Sheet, edits: list[Edit], made: Sequence[int]
+        self, entry: Entry, version: str, sheet: Sheet, edits: list[Revision], made: Sequence[int]
     ) -> list[Start]:
         recipe = self.history.recipe_of(made[0])
         if since := [edit for edit in edits if edit.line == sheet.line and edit.run > made[0]]:
@@ -168,7 +170,7 @@ class Intake:
         return [Start(x.recipe, x.things) for x in written if x] or [Start(recipe, [])]
 
     def _starts(
-        self, entry: Entry, version: str, sheet: Sheet, edits: list[Edit], run: int
+        self, entry: Entry, version: str, sheet: Sheet, edits: list[Revision], run: int
     ) -> list[Start]:
         """Oldest first. The tool has at least what it gave us the last time."""
         history, recipe = self.history, self.history.recipe_of(run)
@@ -190,12 +192,17 @@ class Intake:
         starts = [Start(start.recipe, start.things) for start in possible() if start]
         return starts or [Start(recipe, [])]
 
-    def _start_from(self, edit: Edit, recipe: Recipe) -> Start:
+    def _start_from(self, edit: Revision, recipe: LabelRecipe) -> Start:
         kept, waiting = placed(edit.own, recipe, self.history.lineage)
         return Start(recipe, kept + waiting)
 
     def _compare(
-        self, reading: Reading, drawn: list[Drawn], sheet: Sheet, start: Start, deleted: list[Thing]
+        self,
+        reading: SheetReading,
+        drawn: list[Drawn],
+        sheet: Sheet,
+        start: Start,
+        deleted: list[Thing],
     ) -> _Difference:
         recipe, kinds = start.recipe, start.recipe.kinds
         kind_of = partial(self._named, among=kinds)
@@ -207,7 +214,7 @@ class Intake:
         changed = {thing.key for thing in set(given) ^ set(own)}
         return _Difference(len(changed), recipe, given, own, shown)
 
-    def _place(self, recipe: Recipe, thing: Thing) -> int:
+    def _place(self, recipe: LabelRecipe, thing: Thing) -> int:
         kind = self.history.lineage.place(thing, recipe.kinds)
         return thing.kind if kind is None else kind
 

@@ -9,7 +9,7 @@ from sam3_triton.workflows.label.labelled import Correction
 from sam3_triton.workflows.label.things import Thing
 
 
-class Edit(NamedTuple):
+class Revision(NamedTuple):
     run: int  # that read it
     line: str  # see `Sheet.line`. Empty for what is no person's file
     own: list[Thing]
@@ -17,7 +17,7 @@ class Edit(NamedTuple):
     conflicts: list[dict[str, Any]]  # that are open after it
 
 
-class Ledger:
+class EditLedger:
     """Safe across threads. Edits belong to one version of a picture, and wait if it changes."""
 
     def __init__(self, database: Database) -> None:
@@ -27,12 +27,12 @@ class Ledger:
         """That read an edit, or 0."""
         return self._ask("SELECT max(run) FROM corrections")[0][0] or 0
 
-    def edits(self, image: int, version: str | None) -> list[Edit]:
+    def edits(self, image: int, version: str | None) -> list[Revision]:
         """Oldest first."""
         query = "SELECT run, line, state FROM corrections WHERE image = ? AND version = ?"
         return [_edit(*row) for row in self._ask(f"{query} ORDER BY id", image, version)]
 
-    def last(self, image: int, version: str | None, until: int = 2**62) -> Edit | None:
+    def last(self, image: int, version: str | None, until: int = 2**62) -> Revision | None:
         query = """SELECT run, line, state FROM corrections
             WHERE image = ? AND version = ? AND run <= ? ORDER BY id DESC LIMIT 1"""
         return next((_edit(*row) for row in self._ask(query, image, version, until)), None)
@@ -45,7 +45,7 @@ class Ledger:
         """The images that have edits, shelved ones too, each with the picture that they are of."""
         return self._ask("SELECT DISTINCT image, version FROM corrections")
 
-    def add(self, image: int, version: str, edit: Edit) -> None:
+    def add(self, image: int, version: str, edit: Revision) -> None:
         result = edit.result and (edit.result.things, edit.result.frozen, edit.result.rejected)
         state = zlib.compress(json.dumps([edit.own, result, edit.conflicts]).encode())
         row = (image, version, edit.run, edit.line.encode(errors="replace").decode(), state)
@@ -58,10 +58,10 @@ class Ledger:
         self._ask("REPLACE INTO seen VALUES (?)", mark)
 
 
-def _edit(run: int, line: str, state: bytes) -> Edit:
+def _edit(run: int, line: str, state: bytes) -> Revision:
     own, result, conflicts = json.loads(zlib.decompress(state))
     result = result and Correction(_things(result[0]), result[1], _things(result[2]))
-    return Edit(run, line, _things(own), result, conflicts)
+    return Revision(run, line, _things(own), result, conflicts)
 
 
 def _things(rows: list[Any]) -> list[Thing]:
