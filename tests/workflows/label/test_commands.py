@@ -14,6 +14,8 @@ from support.scenes import ROOT, SCENES
 from support.servers import metric, wait_for
 
 from sam3_triton import Box
+from sam3_triton.masks import polygons, rle
+from sam3_triton.workflows.shapes import filled
 
 PROMPT = ["--prompt", ",".join(SHAPES)]
 
@@ -68,7 +70,10 @@ def test_round_the_loop(sam3, server, faded, out):
             assert [a["category_id"] - 1 for a in own] == theirs.class_id.tolist()
             covered = np.zeros(painted.shape, bool)  # by better objects
             for row, mask in enumerate(part.annToMask(a) > 0 for a in own):
-                assert mask_iou(mask, theirs.mask[row]) > 0.9
+                # YOLO has no place for a weak mask's far specks.
+                outline = polygons.single_from_rle(rle.encode(mask), *mask.shape)
+                joined = rle.decode(filled(outline, mask.shape[::-1]), *mask.shape)
+                assert mask_iou(joined, theirs.mask[row]) > 0.95
                 assert ((painted == row + 1) == (mask & ~covered)).all()
                 covered |= mask
 

@@ -1,6 +1,8 @@
 """The SQLite file in which a run keeps what it knows."""
 
+import errno
 import json
+import os
 import sqlite3
 import threading
 from collections.abc import Iterator
@@ -41,6 +43,8 @@ class Database:
         except sqlite3.Error as error:
             if getattr(error, "sqlite_errorcode", None) == sqlite3.SQLITE_BUSY:
                 raise Sam3Error(f"another run is writing to {self.output}") from None
+            if getattr(error, "sqlite_errorcode", None) == sqlite3.SQLITE_FULL:
+                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), str(self.folder)) from None
             raise Sam3Error(f"cannot use {self.folder}: {error}") from None
 
     @contextmanager

@@ -227,7 +227,10 @@ def _log_ignored(walk: Walk) -> None:
 
 
 def _is_taken(path: Path) -> bool:
-    return any(path.iterdir()) if path.is_dir() else os.path.lexists(path)
+    """Not by empty folders, which a killed run may leave."""
+    if not path.is_dir():
+        return os.path.lexists(path)
+    return any(inner.is_symlink() or not inner.is_dir() for inner in path.rglob("*"))
 
 
 def _check_output(folder: Path, output: Path) -> None:
