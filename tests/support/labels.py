@@ -8,6 +8,7 @@ from PIL import Image
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
+from sam3_triton.masks import rle
 from support.scenes import SCENES
 
 SHAPES = ["circle", "square", "triangle", "ring"]
@@ -86,6 +87,10 @@ def objects(out, file="annotations.json"):
 
 def labels(out, name):
     return sorted(annotation["label"] for annotation in objects(out)[name])
+
+
+def mask_of(annotation):
+    return rle.decode(annotation["segmentation"]["counts"], *annotation["segmentation"]["size"])
 
 
 def yolo_file(out, stem):

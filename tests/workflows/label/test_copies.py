@@ -125,7 +125,7 @@ def test_label_studios_tasks_open_in_a_browser(model, picture, tmp_path, is_besi
     pytest.importorskip("pillow_heif").register_heif_opener()
     (folder := tmp_path / "root/photos").mkdir(parents=True)
     out = tmp_path / ("root/out" if is_beside else "out")
-    for number, name in enumerate(("a.heic", "b.TIF", "c.png")):
+    for number, name in enumerate(("a.heic", "b.TIF", "c.png", "d.webp")):
         picture(number).save(folder / name)
     label_folder(model, folder, "ring", out, format="label-studio-boxes", review=0)
     for task in read(out / "tasks.json"):

@@ -8,16 +8,12 @@ from dataclasses import replace
 import numpy as np
 import pytest
 from PIL import Image, PngImagePlugin
-from support.labels import contents, editing, labels, mask_iou, objects, read, yolo_file
+from support.labels import contents, editing, labels, mask_iou, mask_of, objects, read, yolo_file
 
 from sam3_triton.masks import rle
 
 MISSED = "0 0.485 0.835 0.17 0.23"  # a ring of a.png that the model passes over
 RINGS_AND_CIRCLES = ["circle"] * 3 + ["ring"] * 3  # in c.png
-
-
-def mask_of(annotation):
-    return rle.decode(annotation["segmentation"]["counts"], *annotation["segmentation"]["size"])
 
 
 def annotations_of(coco, name):

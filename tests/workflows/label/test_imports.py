@@ -6,14 +6,12 @@ from xml.etree.ElementTree import Element, SubElement, tostring
 
 import numpy as np
 import pytest
-from support.labels import contents, editing, labels, mask_iou, objects, read, yolo_file
+from PIL import Image
+from support.labels import contents, editing, labels, mask_iou, mask_of, objects, read, yolo_file
+from support.pictures import oriented
 
 from sam3_triton import InvalidInput
-from sam3_triton.masks import rle
-
-
-def mask_of(annotation):
-    return rle.decode(annotation["segmentation"]["counts"], *annotation["segmentation"]["size"])
+from sam3_triton.masks import brush, rle
 
 
 def submitted(task, number=1, **more):
@@ -98,6 +96,18 @@ def test_label_studios_shapes_on_a_first_run(label, model, faded, out, save):
     assert labels(out, "a b.png").count("dog") == 1 and model.boxes == 2
 
 
+def test_a_smart_clicks_two_results_are_one_object(label, out, save):
+    mask = np.zeros((240, 320), bool)
+    mask[10:30, 40:50] = True
+    parts = [
+        region(kind, name, rle=brush.encode(mask), x=1, y=1, width=9, height=9) | {"id": "same"}
+        for kind, name in (("rectanglelabels", "circle"), ("brushlabels", "ring"))
+    ]
+    label(corrections=save("export.json", [task("a.png", *parts)]))
+    (annotation,) = objects(out)["a.png"]
+    assert annotation["label"] == "ring" and (mask_of(annotation) == mask).all()
+
+
 def test_label_studios_coco_of_a_rotated_photograph(label, out, save):
     """It has the size as stored, with polygons stretched to that, and boxes upright."""
     coco = {
@@ -175,12 +185,14 @@ def test_a_task_that_cannot_be_used_is_named_and_the_others_go_on(label, faded, 
     for folder in ("x", "y"):
         (faded / folder).mkdir()
         (faded / folder / "twin.png").write_bytes((faded / "a.png").read_bytes())
+    (faded / "turned.webp").write_bytes(oriented(Image.open(faded / "a.png"), 3, "WEBP"))
     box = {"x": 1, "y": 1, "width": 9, "height": 9}
     tasks = {
         "/data/local-files/?d=faded/x/twin.png": ([], None),
         "/data/upload/1/0a1b2c3d-twin.png": ([], "it could be x/twin.png or y/twin.png"),
         "s3://bucket/z/twin.png": ([], "no such image"),
         "a.png": ([region("rectanglelabels", "ring", (240, 320), **box)], "EXIF rotation"),
+        "turned.webp": ([], "browsers ignore"),
         "c.png": ([region("brushlabels", "ring", rle=[1, 2])], "damaged"),
         "d.png": ([region("bitmasklabels", "ring")], "a bitmask is not read"),
     }

@@ -21,7 +21,7 @@ from sam3_triton.workflows.label.store import Entry, Store
 from sam3_triton.workflows.label.written import File
 
 _LOSSLESS = (".png", ".bmp", ".tif", ".tiff", ".gif")
-_NOT_FOR_BROWSERS = (".tif", ".tiff", ".heic", ".heif")
+_NOT_FOR_BROWSERS = (".tif", ".tiff", ".heic", ".heif", ".webp")  # the last is shown unrotated
 _LARGEST_JPEG = 65_500  # pixels a side
 Add = Callable[[Any], None]
 Fill = Callable[[BinaryIO], object]

@@ -1,15 +1,19 @@
 """From a sheet to a correction: what did the person start from, and what did they change?"""
 
+import io
 import logging
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cache, partial
 from operator import attrgetter
 from typing import Any, NamedTuple
 
 import xxhash
+from PIL import Image
 
 from sam3_triton.errors import InvalidInput
+from sam3_triton.images.samples import orientation
 from sam3_triton.workflows.label.corrections.compare import SheetReading
 from sam3_triton.workflows.label.corrections.exports import ToolExport
 from sam3_triton.workflows.label.corrections.ledger import EditLedger, Revision
@@ -82,6 +86,7 @@ class EditIntake:
                         entry = names.find(sheet.name, sheet.picture)
                         version = entry.version or entry.content
                     matched += 1
+                    self._check_shown_upright(entry, sheet)
                     mark = _mark(export.digest, number, version)
                     if not self.ledger.has_seen(mark):
                         self.take(entry, version, sheet, str(export.path))
@@ -153,6 +158,15 @@ class EditIntake:
         )
         self.edited.add(entry.id)
         return taken
+
+    def _check_shown_upright(self, entry: Entry, sheet: Sheet) -> None:
+        if sheet.from_browser and entry.stamp and ".webp" in sheet.name.lower():
+            data = io.BytesIO(self.inventory.read(entry).data)
+            with suppress(OSError), Image.open(data, formats=["WEBP"]) as image:
+                if orientation(image) != 1:
+                    raise ValueError(
+                        "browsers ignore a WebP's EXIF rotation; label an upright copy"
+                    )
 
     def _is_outdated(self, sheet: Sheet, edits: list[Revision], run: int) -> bool:
         """Whether a tool that had an earlier version of our file has saved over it."""

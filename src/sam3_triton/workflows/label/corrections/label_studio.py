@@ -13,8 +13,9 @@ from sam3_triton.workflows.label.corrections.sheets import Drawn, Sheet
 from sam3_triton.workflows.label.sources import SUFFIXES
 from sam3_triton.workflows.shapes import Size, coco_size, naming
 
-_SHAPES = ("brush", "polygon", "rectangle", "ellipse")
-_UNREAD_SHAPES = ("bitmask", "vector", "magicwand")
+# By a value's keys: a smart click's mask lies in a result of the click's own type too.
+_SHAPES = {"brush": "rle", "polygon": "points", "ellipse": "radiusX", "rectangle": "height"}
+_UNREAD_SHAPES = {"bitmask", "vector"}
 
 
 def read(tasks: list[Any], source: str) -> list[Sheet]:
@@ -37,6 +38,7 @@ def read(tasks: list[Any], source: str) -> list[Sheet]:
                     f"label-studio {place}",
                     masks_only=not any("rectangle" in x["type"] for x in annotation["result"]),
                     confirmed=True,
+                    from_browser=True,
                     settings=settings,
                     picture=picture,
                     was_corrected="corrected" in flags if settings else None,
@@ -62,20 +64,24 @@ def _objects(results: list[Any], size: Size) -> list[Drawn]:
     drawn = []
     for key, parts in regions.items():
         with naming(f"the region {key}"):
-            names = [name for x in parts if x["type"].endswith("labels") for name in _labels(x)]
-            kinds = {part["type"].removesuffix("labels"): part for part in reversed(parts)}
-            for kind in kinds.keys() & _UNREAD_SHAPES:
+            for kind in {part["type"].removesuffix("labels") for part in parts} & _UNREAD_SHAPES:
                 raise ValueError(f"a {kind} is not read; use a brush, a polygon or a rectangle")
-            if kind := next((kind for kind in _SHAPES if kind in kinds), ""):
-                if not names:
-                    raise ValueError("it has no label")
-                shape = _shape(kind, kinds[kind], size)
-                drawn += [shape._replace(label=name) for name in dict.fromkeys(names)]
+            shapes = (
+                (kind, x) for kind, mark in _SHAPES.items() for x in parts if mark in x["value"]
+            )
+            if not (first := next(shapes, None)):
+                continue
+            own = [x for x in parts if x["type"] in (f"{first[0]}labels", "labels")] or parts
+            if not (names := [name for part in own for name in _labels(part)]):
+                raise ValueError("it has no label")
+            shape = _shape(*first, size)
+            drawn += [shape._replace(label=name) for name in dict.fromkeys(names)]
     return drawn
 
 
 def _labels(result: dict[str, Any]) -> list[str]:
-    return list(map(str, result["value"].get(result["type"]) or ()))
+    kind = result["type"]
+    return list(map(str, result["value"].get(kind) or ())) if kind.endswith("labels") else []
 
 
 def _shape(kind: str, result: dict[str, Any], size: Size) -> Drawn:

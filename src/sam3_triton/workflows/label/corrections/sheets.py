@@ -32,6 +32,7 @@ class Sheet:
     slack: float = SLACK
     masks_only: bool = False  # so an object with an empty mask was never shown
     confirmed: bool = False  # a person has looked at it, even if they changed nothing
+    from_browser: bool = False  # which was given the file itself to show
     # These three are known where the file is made from one of ours.
     settings: str = ""  # their digest
     picture: str = ""  # see `Entry.picture`
