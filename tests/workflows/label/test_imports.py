@@ -96,6 +96,14 @@ def test_label_studios_shapes_on_a_first_run(label, model, faded, out, save):
     assert labels(out, "a b.png").count("dog") == 1 and model.boxes == 2
 
 
+def test_a_class_that_an_export_lacks_is_named(label, save, caplog):
+    label()
+    ring = region("rectanglelabels", "ring", x=1, y=1, width=9, height=9)
+    label(corrections=save("export.json", [task("c.png", ring)]))
+    assert "has no circle at all, so 3 count as deleted" in caplog.text
+    assert "has no ring" not in caplog.text
+
+
 def test_a_smart_clicks_two_results_are_one_object(label, out, save):
     mask = np.zeros((240, 320), bool)
     mask[10:30, 40:50] = True

@@ -145,7 +145,7 @@ class Store:
             for image, _, version in rows
             if image in by_id and version in (by_id[image].content, by_id[image].version)
         }
-        free = {x.pixels: x for x in by_id.values() if x.pixels and x.id not in in_use}
+        free = {x.pixels: x for x in by_id.values() if x.stamp and x.pixels and x.id not in in_use}
         for image, pixels, version in rows:
             entry, place = by_id.get(image), "WHERE image = ? AND version = ?"
             if entry and pixels and entry.pixels == pixels:

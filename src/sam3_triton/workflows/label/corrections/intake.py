@@ -2,6 +2,7 @@
 
 import io
 import logging
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -53,6 +54,7 @@ class _Difference(NamedTuple):
 class Taken(NamedTuple):
     own: Labelled  # what the sheet says
     is_edit: bool
+    given: list[Thing]
 
 
 @dataclass(eq=False)
@@ -77,6 +79,7 @@ class EditIntake:
         names, matched = Names(self.inventory.entries, store.written), 0
         listing = store.database.fact("listed") or {}
         by_id = {entry.id: entry for entry in self.inventory.entries}
+        used, unlisted = set[int](), Counter[int]()
         with store.database.transaction():
             for number, sheet in enumerate(export.sheets):
                 # In a copy of our own COCO file, names are those of the time.
@@ -89,10 +92,18 @@ class EditIntake:
                     self._check_shown_upright(entry, sheet)
                     mark = _mark(export.digest, number, version)
                     if not self.ledger.has_seen(mark):
-                        self.take(entry, version, sheet, str(export.path))
+                        own, _, given = self.take(entry, version, sheet, str(export.path))
+                        used.update(thing.kind for thing in own.things)
+                        if sheet.labels is None and not sheet.settings:
+                            unlisted.update(thing.kind for thing in given)
                         self.ledger.see(mark)
                 except FAULTS as error:
                     self.pass_over(f"{export.path}: {sheet.name}", error)
+        for kind in sorted(unlisted.keys() - used):  # or the tool did not offer that class
+            log.warning(
+                f"Warning: %s has no %s at all, so {unlisted[kind]:,} count as deleted.",
+                *(export.path, self.history.lineage.name(kind)),
+            )
         if not matched:
             raise InvalidInput(
                 f"{export.path} names no image of {self.inventory.folder}; "
@@ -133,7 +144,7 @@ class EditIntake:
         ]
         # Of equals the oldest, since taking an edit for a later one could hide a conflict.
         changes, recipe, given, own, frozen = min(options, key=attrgetter("changes"))
-        taken = Taken(Labelled(recipe, size, own), bool(changes))
+        taken = Taken(Labelled(recipe, size, own), bool(changes), given)
         if not made and not sheet.confirmed and is_new_line:
             # A tool exports the images that nobody has touched again and again.
             if self.ledger.has_seen(untouched):
