@@ -10,6 +10,8 @@ from contextlib import closing
 from fractions import Fraction
 from pathlib import Path
 
+from PIL import Image
+
 from sam3_triton.errors import InvalidImage, InvalidInput
 from sam3_triton.outputs import replacing
 from sam3_triton.workflows.label.sources import Source, stamp_of
@@ -44,13 +46,14 @@ class VideoSampler:
                     if frame.time // period > last or frame.index in also:
                         last = max(last, frame.time // period)
                         with replacing(self.file(name, stamp, frame.index)) as partial:
-                            frame.picture().save(partial, "JPEG", quality=95, subsampling=0)
+                            picture = Image.fromarray(frame.pixels())
+                            picture.save(partial, "JPEG", quality=95, subsampling=0)
                         found.append(Source(name, frame.index, stamp, content, None))
         except InvalidInput as error:
             raise InvalidImage(str(error)) from None
         if not found:
             raise InvalidImage(next(iter(video.faults), "it has no frames"))
-        for fault in video.faults:
+        for fault in (*video.faults, *video.warnings):
             log.warning("Warning: %s", fault)
         return found
 
