@@ -12,7 +12,7 @@ from sam3_triton.deployment import Deployment
 from sam3_triton.export.onnx_files import cached_exports, ensure_exports
 from sam3_triton.network.checkpoint import Checkpoint
 from sam3_triton.pipeline.track.follower import Follower, Seen
-from sam3_triton.pipeline.track.memories import Moment, remember
+from sam3_triton.pipeline.track.memories import Remembered, remember
 from sam3_triton.runners import open_runner
 from sam3_triton.verify.checks import stage_checks
 from sam3_triton.verify.clip import Rehearsal
@@ -100,7 +100,7 @@ def test_clicked_objects_are_followed_through_a_pan(parts, device, count, precis
         )
         memories = follower.memorise(seen.logits, [not number] * count)
         pasts = [
-            remember(past, Moment(number, memory, pointer, not number), rules)
+            remember(past, Remembered(number, memory, pointer, not number), rules)
             for past, memory, pointer in zip(pasts, memories, seen.pointers, strict=True)
         ]
 

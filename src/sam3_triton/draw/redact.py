@@ -12,6 +12,7 @@ from sam3_triton.masks import rle
 from sam3_triton.masks.spans import Rect, Spans
 
 _BLUR_CELLS = 5  # along an object's longer side: too few to know a face or read a plate
+_WIDER = 3  # times the area, for a margin that takes in the thin tips which masks round off
 
 
 class Cover:
@@ -51,7 +52,7 @@ def hide_mask(picture: Image.Image, mask: Spans, solid: bool = False, whole: boo
     """With a margin, and if `whole`, with all that lies between its parts."""
     if (bounds := mask.bounds) is None:
         return
-    margin = _margin(mask.area)
+    margin = _margin(mask.area * (_WIDER if whole else 1))
     rect = pixels_of(np.add(bounds, (-margin, -margin, margin, margin)), picture)
     pixels = grown(mask.painted(rect), margin)
     for view in (pixels, pixels.T) if whole else ():

@@ -78,6 +78,7 @@ class Checkpoint:
             task
             for task, needs in TASKS.items()
             if all(any(name.startswith(prefix) for name in names) for prefix in needs.weights)
+            and (task != TRACK or self.config.has_masks)  # tracks start from detections' masks
         )
 
     @cached_property

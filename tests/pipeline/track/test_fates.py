@@ -4,7 +4,7 @@ import numpy as np
 import torch
 
 from sam3_triton.pipeline.track.fates import Judge, Sightings, Track, least_to_start
-from sam3_triton.pipeline.track.memories import Moment, past_tensors, remember
+from sam3_triton.pipeline.track.memories import Remembered, past_tensors, remember
 from sam3_triton.request import BY_HAND, TrackRequest
 from sam3_triton.tracker_rules import TrackerRules
 
@@ -77,7 +77,9 @@ def test_conf_moves_both_thresholds():
 def test_a_track_keeps_only_what_will_be_read():
     past = ()
     for frame in range(10_000):
-        past = remember(past, Moment(frame, torch.ones(1), torch.ones(1), not frame % 16), RULES)
+        past = remember(
+            past, Remembered(frame, torch.ones(1), torch.ones(1), not frame % 16), RULES
+        )
         assert len(past) <= RULES.most_pointers
         assert sum(x.memory is not None for x in past) <= RULES.most_memories
     read = past_tensors([past], 10_000, RULES)

@@ -71,8 +71,9 @@ def test_no_object_that_is_a_quarter_visible_is_left_sharp(server, tmp_path, nam
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", TRUTH)
-def test_the_box_tracker_covers_every_pixel_of_those(server, tmp_path, name):
-    pictures, _ = redacted(server, tmp_path, name, "--fill", "--tracker", "boxes")
+@pytest.mark.parametrize("tracker", ["sam3", "boxes"])
+def test_every_pixel_of_those_is_covered(server, tmp_path, name, tracker):
+    pictures, _ = redacted(server, tmp_path, name, "--fill", "--tracker", tracker)
     assert max(pictures[index][mask].max() for index, mask in quarter_visible(name)) < 64
 
 

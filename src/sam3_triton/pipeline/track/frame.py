@@ -21,7 +21,7 @@ from sam3_triton.pipeline.track import masks
 from sam3_triton.pipeline.track.fates import Fates, Judge, Track
 from sam3_triton.pipeline.track.finder import Findings, Row
 from sam3_triton.pipeline.track.follower import Follower, Seen, own_rows
-from sam3_triton.pipeline.track.memories import Moment, remember
+from sam3_triton.pipeline.track.memories import Remembered, remember
 from sam3_triton.pipeline.track.streams import Scene
 from sam3_triton.prompts import BOX_LABEL, Box
 from sam3_triton.request import BY_HAND, TrackRequest
@@ -126,7 +126,9 @@ class Passage:
                 tracks, memories, pointers, prompted, anchors, strict=True
             ):
                 track.past = remember(
-                    track.past, Moment(self._scene.frames, memory, pointer, any(sure)), self._rules
+                    track.past,
+                    Remembered(self._scene.frames, memory, pointer, any(sure)),
+                    self._rules,
                 )
             shown = masks.kept_apart(shown, [track.prompt for track in tracks], sureness)
         with self._job.watch("masks"):

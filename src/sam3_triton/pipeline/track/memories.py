@@ -10,17 +10,17 @@ from sam3_triton.contract import PADDING_LABEL
 from sam3_triton.tracker_rules import TrackerRules
 
 
-class Moment(NamedTuple):
+class Remembered(NamedTuple):
     frame: int
     memory: Tensor | None  # [tokens, memory width]; gone sooner than the pointer
     pointer: Tensor  # [width]
     anchor: bool  # a conditioning frame, which is read however old it is
 
 
-Past = tuple[Moment, ...]  # the oldest first
+Past = tuple[Remembered, ...]  # the oldest first
 
 
-def remember(past: Past, moment: Moment, rules: TrackerRules) -> Past:
+def remember(past: Past, moment: Remembered, rules: TrackerRules) -> Past:
     moments = (*past, moment)
     anchors = [x.frame for x in moments if x.anchor][-rules.anchors :]
     kept = []
@@ -30,7 +30,7 @@ def remember(past: Past, moment: Moment, rules: TrackerRules) -> Past:
             kept.append(x)
         elif age < max(rules.num_maskmem, rules.max_object_pointers_in_encoder):
             kept.append(
-                Moment(x.frame, x.memory if age < rules.num_maskmem else None, x.pointer, False)
+                Remembered(x.frame, x.memory if age < rules.num_maskmem else None, x.pointer, False)
             )
     return tuple(kept)
 
