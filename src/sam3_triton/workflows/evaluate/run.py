@@ -112,7 +112,11 @@ def evaluate_model(
         )
     criteria = Criteria(chosen, conf, one_label, min_area, None, tile)
     # Areas, and joining what several phrases find, need masks.
-    masks = bool(min_area) or len(chosen.names) < len(chosen.entries) or segmenter.info().masks
+    masks = (
+        bool(min_area or one_label)
+        or len(chosen.names) < len(chosen.entries)
+        or segmenter.info().masks
+    )
     labeller = Labeller(segmenter, replace(criteria, masks=masks), concurrency)
 
     def attempt(image: ScoredImage) -> Detections | str:

@@ -23,6 +23,7 @@ from sam3_triton.errors import (
     ServerUnavailable,
 )
 from sam3_triton.limits import Limits
+from sam3_triton.masks import rle
 from sam3_triton.masks.spans import Spans
 from sam3_triton.prompts import Box, Prompt
 from sam3_triton.request import DetectRequest, ModelInfo, Segmenter
@@ -125,7 +126,8 @@ class Labeller:
         """The objects in a file's bytes, with classes in the place of prompts."""
         recipe, answer = self._recipe, self.ask(data, list(self._prompts), floor=1)
         found = Labelled(recipe, answer.size, recipe.choose(answer)).found
-        return replace(found, warnings=recipe.warnings(answer))
+        rles = found.rles if self.settings.masks else None
+        return replace(found, rles=rles, warnings=recipe.warnings(answer))
 
     def ask(
         self, data: bytes, phrases: Sequence[str], floor: float = FLOOR, in_full: bool = False
@@ -174,7 +176,11 @@ class Labeller:
     ) -> tuple[Size, list[Detections]]:
         tile = self.settings.tile
         if tile is None or count_tiles(data, tile, LOCAL_LIMITS) == 1:
-            found = self.segmenter.segment(data, prompts, one_label=False, max_detections=most)
+            masks = self.settings.masks
+            found = self.segmenter.segment(data, prompts, masks=masks, max_detections=most)
+            if not masks:  # empty ones stand in, and `label` takes them off again
+                empty = rle.compress(np.array([found.width * found.height]))
+                found = replace(found, rles=[empty] * len(found))
             return (found.width, found.height), [found]
         picture = images.decode(data, LOCAL_LIMITS)
         rects = tile_rects(*picture.size, tile)
