@@ -83,6 +83,10 @@ class Detections:
     trial_ids: Annotated[Ids, Column("int32", ("on_trial",), tracked=True)] = field(
         default=None, repr=False
     )
+    # What each of those has shown so far. Only a seed that takes its trial up reads it.
+    trial_records: Annotated[Ids, Column("int32", ("on_trial", 6), tracked=True)] = field(
+        default=None, repr=False
+    )
 
     @classmethod
     def merge(cls, answers: Iterable["Detections"]) -> "Detections":

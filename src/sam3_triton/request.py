@@ -121,7 +121,7 @@ class Seed(NamedTuple):
     mask: str  # COCO's `counts`
     prompt: int = BY_HAND  # its index among the stream's
     score: float = 1.0
-    on_trial: bool = False
+    trial: tuple[int, ...] = ()  # its row of the latest `trial_records`, if it has one
 
 
 @dataclass(frozen=True, eq=False)

@@ -60,6 +60,16 @@ def test_asyncio(server, wanted):
     assert list(map(tracks.summary, asyncio.run(follow(tracks.few_steps())))) == wanted
 
 
+def test_a_step_may_follow_a_break_at_once(server, wanted):
+    async def follow(steps):
+        async with AsyncClient(server.grpc) as client, client.track("ring") as stream:
+            async for _ in stream.steps(steps):
+                break
+            return await stream.step(steps[2].frame)
+
+    assert tracks.summary(asyncio.run(follow(tracks.few_steps()))) == wanted[2]
+
+
 def test_eight_streams_at_once_each_equal_their_lone_run(server):
     with Client(server.grpc) as client:
         tracks.check_eight_streams(client, frames=3)

@@ -135,8 +135,10 @@ def _read_objects(given: list[Any], limits: Limits, version: Any) -> tuple[Hints
 
 
 def _read_seeds(given: list[Any], limits: Limits, version: Any) -> tuple[Seed, ...]:
-    kinds = Seed.__annotations__.values()
-    return tuple(Seed(*(kind(x) for kind, x in zip(kinds, seed, strict=True))) for seed in given)
+    return tuple(
+        Seed(int(number), str(mask), int(prompt), float(score), tuple(map(int, trial)))
+        for number, mask, prompt, score, trial in given
+    )
 
 
 _READERS: dict[str, Callable[[Any, Limits, Any], Any]] = {  # for each field that is no option

@@ -1,5 +1,6 @@
 """Following objects through frames, the same on a client and in process."""
 
+import os
 import time
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -83,6 +84,7 @@ class Stream:
     def steps(self, frames: Iterable[images.ImageLike | Step]) -> Iterator[Detections]:
         """`step` for each, but faster: it sends a frame before it gives the last one's answer."""
         self._check_idle()
+        check_many(frames)
         try:
             source = iter(frames)
             while True:
@@ -160,6 +162,14 @@ class Stream:
             raise InvalidInput(
                 "the stream is busy with `steps`; give that a Step, or close it first"
             )
+
+
+def check_many(frames: object) -> None:
+    """A name or one picture could be iterated over too."""
+    if isinstance(frames, str | bytes | os.PathLike) or getattr(frames, "ndim", 4) < 4:
+        raise InvalidInput(
+            "`steps` takes many frames. For one, use `step`; for a file, workflows.video.track"
+        )
 
 
 def _is_nothing(given: object) -> bool:

@@ -1,6 +1,7 @@
 """A stream for asyncio."""
 
 import asyncio
+import weakref
 from collections.abc import AsyncIterable, AsyncIterator, Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -8,7 +9,7 @@ from typing import Any, Self, TypeVar
 
 from sam3_triton import images
 from sam3_triton.detections import Detections
-from sam3_triton.streams import Step, Stream
+from sam3_triton.streams import Step, Stream, check_many
 from sam3_triton.streams.channel import IN_FLIGHT
 
 T = TypeVar("T")
@@ -24,7 +25,17 @@ class AsyncStream:
     async def step(self, frame: images.ImageLike, **changes: Any) -> Detections:
         return await self._call(partial(self._stream.step, frame, **changes))
 
-    async def steps(self, frames: Frames) -> AsyncIterator[Detections]:
+    def steps(self, frames: Frames) -> AsyncIterator[Detections]:
+        check_many(frames)
+        # After a `break`, the loop would close the generator only after the next step.
+        answers = self._steps(frames, lambda: drain())
+        drain = weakref.finalize(answers, self._thread.submit, self._stream.drain)
+        drain.atexit = False
+        return answers
+
+    async def _steps(
+        self, frames: Frames, drain: Callable[[], object]
+    ) -> AsyncIterator[Detections]:
         source, owed = _each(frames), 0
         try:
             while True:
@@ -40,7 +51,7 @@ class AsyncStream:
                     owed -= 1
                     yield await self._call(self._stream.take)
         finally:
-            self._thread.submit(self._stream.drain)
+            drain()
 
     async def remove(self, track: int) -> None:
         await self._call(partial(self._stream.remove, track))

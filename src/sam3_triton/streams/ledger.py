@@ -31,12 +31,14 @@ class Ledger:
         self._in_view: dict[int, _Sighting] = {}
         self._whole: dict[int, _Sighting] = {}
         self._sizes: dict[int, float] = {}
-        self._on_trial: set[int] = set()
+        self._trials: dict[int, tuple[int, ...]] = {}
 
     def note(self, request: TrackRequest, found: Detections) -> None:
         assert found.live_ids is not None and found.trial_ids is not None
         self.prompts = self.with_prompts(request.prompts)
-        live, self._on_trial = found.live_ids.tolist(), set(found.trial_ids.tolist())
+        assert found.trial_records is not None
+        live, records = found.live_ids.tolist(), map(tuple, found.trial_records.tolist())
+        self._trials = dict(zip(found.trial_ids.tolist(), records, strict=True))
         self.next_id = max(self.next_id, max(live, default=0) + 1)
         self._frames += 1
         self._in_view = {}
@@ -66,7 +68,7 @@ class Ledger:
         sightings = sorted((self._whole | self._in_view).values(), key=lambda x: x.frame)
         for _, group in groupby(sightings, lambda x: x.frame):
             own = list(group)
-            seeds = tuple(x.seed._replace(on_trial=x.seed.id in self._on_trial) for x in own)
+            seeds = tuple(x.seed._replace(trial=self._trials.get(x.seed.id, ())) for x in own)
             yield replace(
                 options, image=own[0].image, time=own[0].time, seeds=seeds, seeds_only=True
             )

@@ -1,6 +1,7 @@
 """The rules, on masks that are spans of a line."""
 
 import numpy as np
+import pytest
 import torch
 
 from sam3_triton.pipeline.track.fates import Judge, Sightings, Track, least_to_start
@@ -13,11 +14,13 @@ HERE, THERE, AFAR, HIDDEN = range(10), range(20, 30), range(40, 50), range(0)
 
 
 def track(number=1, prompt=0, on_trial=False):
-    return Track(number, prompt, 0.9, 0, 0.0, on_trial, 30)
+    return Track(number, prompt, 0.9, 0.0, on_trial, 30)
 
 
 def judge(tracks, spans, found=(), frame=1, rate=10, **options):
     """`found` are (span, score, prompt)."""
+    for each in tracks:
+        each.age += 1
     lines = np.array([np.isin(range(60), x) for x in (*spans, *(x[0] for x in found))], "f4")
     scores, prompts = np.array([x[1] for x in found], "f4"), np.array([x[2] for x in found], int)
     candidates = Sightings(scores, prompts, scores >= RULES.new_det_thresh)
@@ -44,6 +47,14 @@ def test_a_young_track_dies_if_nothing_bears_it_out_or_it_doubles_an_older_one()
     assert last_frame([track(on_trial=True)], [HIDDEN]) == 9
     assert last_frame([track(on_trial=True)], [HERE], [(HERE, 0.9, 0)]) is None
     assert last_frame([track(prompt=BY_HAND)], [HERE]) is None
+
+
+@pytest.mark.parametrize(("span", "end"), [(HERE, 8), (HIDDEN, 9)])
+def test_a_trial_that_is_taken_up_elsewhere_has_the_same_verdict(span, end):
+    first = track(on_trial=True)
+    for frame in range(1, 6):
+        judge([first], [span], frame=frame)
+    assert last_frame([track().resumed(first.record)], [span]) == end - 5
 
 
 def test_a_track_ends_once_it_has_been_gone_for_both_the_time_and_the_frames():

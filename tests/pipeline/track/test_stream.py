@@ -114,6 +114,20 @@ def test_a_repeated_or_early_frame_cannot_corrupt_a_track(pipeline, frames):
         send(6, 5)
 
 
+def test_a_stream_that_is_lost_goes_on_with_its_trials(pipeline, frames):
+    with pipeline.track("ring") as stream:
+        before = list(stream.steps(frames[:3]))[-1]
+        assert pipeline.streams.close_idle(0)
+        after = stream.step(frames[3])
+    assert (after.trial_records - before.trial_records).tolist() == [[1, 0, 1, 0, 0, 0]]
+
+
+def test_steps_refuses_one_frame_or_a_file(pipeline, frames):
+    for wrong in (frames[0], "clip.mp4"):
+        with pipeline.track() as stream, pytest.raises(InvalidInput, match="many frames"):
+            next(stream.steps(wrong))
+
+
 def test_the_budget_refuses_a_stream_until_another_has_closed(pipeline, frames):
     small = Pipeline(pipeline.runner, pipeline.deployment, Limits(max_track_mb=100))
     with pytest.raises(InvalidInput, match="Lower max_objects"):

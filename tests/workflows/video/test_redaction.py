@@ -126,10 +126,25 @@ def test_an_object_is_followed_back_from_its_first_sighting(pipeline, short, tmp
     assert summary.with_objects == 1 and all(filled(output, 2)) and not any(filled(output, 0))
 
 
+def test_an_object_found_just_after_the_last_second_is_covered(pipeline, short, tmp_path):
+    output, sampling = tmp_path / "out.mp4", Sampling(seconds=0.1)
+    assert annotate(late(pipeline, 4), short, "square", sampling, output=output, fill=True).whole
+    assert filled(output, 2) == [True] * 3
+
+
+def test_a_run_that_is_stopped_writes_no_frame_that_it_has_not_looked_beyond(
+    pipeline, short, tmp_path
+):
+    stop = threading.Event()
+    model = Meddling(pipeline, lambda call, found: stop.set() or found[:0])
+    summary = annotate(model, short, "square", output=tmp_path / "out.mp4", fill=True, stop=stop)
+    assert (summary.frames, summary.files) == (0, [])
+
+
 def test_an_object_that_goes_back_past_the_held_frames_is_a_doubt(
     pipeline, short, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr(redaction, "_LOOK_BACK", 0)
+    monkeypatch.setattr(redaction, "LOOK_BACK", 0)
     monkeypatch.setattr(redaction, "_FEWEST_AHEAD", 1)
     summary = annotate(late(pipeline, 4), short, "square", output=tmp_path / "out.mp4", fill=True)
     assert "not followed back any further" in str(summary.doubts[0])

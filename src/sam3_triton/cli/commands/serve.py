@@ -26,7 +26,7 @@ def serve(
     max_prompts: Annotated[int, Option(help="In a request.")] = Limits.max_prompts,
     max_boxes: Annotated[int, Option(help="In a prompt.")] = Limits.max_boxes,
     max_track_mb: Annotated[
-        int, Option(help="For all streams on a GPU. An object takes 7 MB.")
+        int, Option(help="For all streams on a GPU. At full size, an object takes 7 MB.")
     ] = Limits.max_track_mb,
 ) -> None:
     """Serve the model over gRPC and HTTP. If SAM3_API_KEY is set, callers must send it."""

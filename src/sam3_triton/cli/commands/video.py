@@ -142,6 +142,7 @@ def _stop_on_signal() -> Iterator[threading.Event]:
     def on_signal(*_: object) -> None:
         stop.set()
         handlers.close()
+        log.warning("Finishing the files. Another Ctrl-C gives up the frames not yet written.")
 
     with ExitStack() as handlers:
         for number in (signal.SIGINT, signal.SIGTERM):

@@ -1,7 +1,7 @@
 """Which tracks begin, go on and end: transformers' Sam3VideoModel's rules, on plain numbers."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -15,6 +15,7 @@ from sam3_triton.tracker_rules import TrackerRules
 # A track that was seen no more often and for no longer, and then not again, was a flicker.
 _FLICKER_FRAMES, _FLICKER_SECONDS = 2, 0.3
 _NEVER = -1
+RECORD = 6  # numbers
 
 
 @dataclass
@@ -24,17 +25,32 @@ class Track:
     id: int
     prompt: int
     score: float
-    born: int  # a frame
     born_at: float  # a time
     on_trial: bool
     credit: int  # rises while detections bear it out
     past: Past = ()
+    age: int = 0  # frames that it has been followed into
     sightings: int = 1
     unmatched: int = 0  # frames on which it had a mask that no detection bore out
     doubled: dict[int, int] = field(default_factory=dict)  # frames shared with each older track
     last_hidden: int = _NEVER
     gone_frames: int = 0
     gone_at: float = 0.0
+
+    @property
+    def record(self) -> tuple[int, ...]:
+        """All that its trial's verdict depends on."""
+        older, doubled = max(self.doubled.items(), key=lambda x: x[1], default=(0, 0))
+        lasted = self.gone_frames > 0 and self.gone_at - self.born_at >= _FLICKER_SECONDS
+        sightings = self.sightings + _FLICKER_FRAMES * lasted
+        return self.age, self.unmatched, sightings, self.gone_frames, older, doubled
+
+    def resumed(self, record: Sequence[int]) -> "Track":
+        age, unmatched, sightings, gone, older, doubled = record
+        counts = {"age": age, "unmatched": unmatched, "sightings": sightings, "gone_frames": gone}
+        return replace(
+            self, on_trial=True, gone_at=self.born_at, doubled={older: doubled}, **counts
+        )  # type: ignore[arg-type]
 
 
 class Sightings(NamedTuple):
@@ -94,7 +110,7 @@ class Judge:
         for row, track in enumerate(self._tracks):
             if self._is_over(track, self._in_view[row] and row not in fates.blanked):
                 fates.ended.add(row)
-            track.on_trial &= self._frame - track.born < self._rules.hotstart_delay - 1
+            track.on_trial &= track.age < self._rules.hotstart_delay - 1
             if track.credit <= 0 and not self._rules.suppress_unmatched_only_within_hotstart:
                 fates.withheld.add(row)
         fates.anchored = {
@@ -113,7 +129,7 @@ class Judge:
             track.credit = min(track.credit + 1, rules.max_trk_keep_alive)
         if (ious >= rules.trk_assoc_iou_thresh).any():
             track.score = float(self._found.scores[ious.argmax()])
-            track.sightings += self._frame > track.born
+            track.sightings += track.age > 0
         elif self._in_view[row] or rules.decrease_trk_keep_alive_for_empty_masklets:
             track.credit = max(track.credit - 1, rules.min_trk_keep_alive)
             track.unmatched += bool(self._in_view[row])

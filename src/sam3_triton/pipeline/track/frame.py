@@ -18,13 +18,13 @@ from sam3_triton.masks.rle import Packed
 from sam3_triton.pipeline import mask_rle
 from sam3_triton.pipeline.job import Job, finite
 from sam3_triton.pipeline.track import masks
-from sam3_triton.pipeline.track.fates import Fates, Judge, Track
+from sam3_triton.pipeline.track.fates import RECORD, Fates, Judge, Track
 from sam3_triton.pipeline.track.finder import Findings, Row
 from sam3_triton.pipeline.track.follower import Follower, Seen, own_rows
 from sam3_triton.pipeline.track.memories import Remembered, remember
 from sam3_triton.pipeline.track.streams import Scene
 from sam3_triton.prompts import BOX_LABEL, Box
-from sam3_triton.request import BY_HAND, TrackRequest
+from sam3_triton.request import BY_HAND, Seed, TrackRequest
 from sam3_triton.runners.base import Download, upload
 
 _SEED_LEVEL = 0.5  # the logit from which a detection's pixel seeds a track
@@ -79,8 +79,10 @@ class Passage:
             *self._followed,
             *afresh,
             *(self._new_track(BY_HAND, 0.0, False) for _ in added),
-            *(self._new_track(x.prompt, x.score, x.on_trial, x.id) for x in request.seeds),
+            *map(self._seeded, request.seeds),
         ]
+        for track in (*self._followed, *afresh):
+            track.age += 1
 
     def follow(self) -> None:
         """Only queues work, which the GPU does while the host waits for the detections."""
@@ -153,7 +155,13 @@ class Passage:
     def _new_track(self, prompt: int, score: float, on_trial: bool, known_id: int = 0) -> Track:
         number, self._next_id = known_id or self._next_id, self._next_id + (not known_id)
         credit = self._rules.init_trk_keep_alive
-        return Track(number, prompt, score, self._scene.frames, self._time, on_trial, credit)
+        return Track(number, prompt, score, self._time, on_trial, credit)
+
+    def _seeded(self, seed: Seed) -> Track:
+        if len(seed.trial) not in (0, RECORD) or not all(0 <= x < 2**30 for x in seed.trial):
+            raise InvalidInput(f"the seed of track {seed.id} has a damaged trial record")
+        track = self._new_track(seed.prompt, seed.score, False, seed.id)
+        return track.resumed(seed.trial) if seed.trial else track
 
     def _judge(self, found: Findings) -> tuple[Fates, list[float]]:
         """Also how sure the tracker is that each object is in view."""
@@ -174,7 +182,8 @@ class Passage:
             found.candidates,
             shared.wait().numpy(),
         )
-        return judge.decide(presence), torch.tensor(presence).double().sigmoid().tolist()
+        fates = Fates() if self._job.request.seeds_only else judge.decide(presence)
+        return fates, torch.tensor(presence).double().sigmoid().tolist()
 
     def _masks(
         self, found: Findings, fates: Fates, rows: list[int]
@@ -234,6 +243,7 @@ class Passage:
             sorted(x, key=lambda row: -row.score) for x in (in_view, found.untracked)
         )
         rows = in_view[: self._options.max_detections] + untracked
+        on_trial = sorted((x for x in scene.tracks if x.on_trial), key=lambda x: x.id)
         return Detections(
             *self._job.size,
             boxes=np.array([row.box for row in rows], np.float32).reshape(-1, 4),
@@ -247,5 +257,6 @@ class Passage:
             warnings=list(dict.fromkeys(found.warnings + warnings)),
             ids=np.array([row.id for row in rows], np.int32),
             live_ids=np.array(sorted(track.id for track in scene.tracks), np.int32),
-            trial_ids=np.array(sorted(x.id for x in scene.tracks if x.on_trial), np.int32),
+            trial_ids=np.array([x.id for x in on_trial], np.int32),
+            trial_records=np.array([x.record for x in on_trial], np.int32).reshape(-1, RECORD),
         )

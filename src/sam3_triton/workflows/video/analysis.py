@@ -2,13 +2,13 @@
 
 import threading
 from collections.abc import Iterator
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from functools import partial
-from typing import TypeVar
+from typing import TypeVar, cast
 
 from sam3_triton.errors import Sam3Error
 from sam3_triton.request import Segmenter
-from sam3_triton.workflows.video import backwards, follow, numbering
+from sam3_triton.workflows.video import backwards, follow, numbering, redaction
 from sam3_triton.workflows.video.backlog import FrameBacklog
 from sam3_triton.workflows.video.moment import Moment
 from sam3_triton.workflows.video.opening import Location, open_source
@@ -34,7 +34,9 @@ class Analysis:
         self.tracker = plan.tracker(segmenter)
         self._failures: list[Exception] = []
         self._frames = 0
-        opener = partial(open_source, source, plan.sampling.fps, plan.sampling.reconnect)
+        self._reopen = opener = partial(
+            open_source, source, plan.sampling.fps, plan.sampling.reconnect
+        )
         with ExitStack() as stack:
             self.video = stack.enter_context(closing(opener()))
             plan.check_at(source, self.video, stop)
@@ -82,6 +84,21 @@ class Analysis:
             self._backlog.add(item, analysed := self._plan.analyses(item))
             if analysed:
                 yield item
+        if self._plan.redacts and sampling.seconds and self.video.finished and not self.video.live:
+            yield from self._beyond(sampling.seconds)
+
+    def _beyond(self, end: float) -> Iterator[Frame]:
+        """Frames that are not written. An object found in them is covered before the end too."""
+        if not self.video.repeatable:
+            self.video.warnings.append(
+                "a pipe cannot be read ahead, so review the last 2 seconds for objects that enter"
+            )
+            return
+        with suppress(Sam3Error), closing(self._reopen()) as again:
+            for item in again.read(1, end + redaction.LOOK_BACK, threading.Event()):
+                past = isinstance(item, Frame) and item.index >= self._frames
+                if past and self._plan.analyses(frame := cast(Frame, item)):
+                    yield frame
 
     def _redacted(self, moments: Iterator[Moment]) -> Iterator[Moment]:
         segmenter, plan = self._segmenter, self._plan
@@ -89,7 +106,15 @@ class Analysis:
         self._open.callback(hinted.close)
         retrace = partial(backwards.retrace, segmenter, plan) if self.tracker == "sam3" else None
         redactor = Redactor(plan, retrace, hinted if plan.at else iter(()))
-        yield from redactor.live(moments) if self.video.live else redactor.file(moments)
+        if self.video.live:
+            yield from redactor.live(moments)
+            return
+        for moment in redactor.file(moments, self._is_cut):
+            if moment.frame.index < self._frames:
+                yield moment
+
+    def _is_cut(self) -> bool:
+        return bool(self._failures) or not self.video.finished
 
     def _until_failure(self, values: Iterator[_Value]) -> Iterator[_Value]:
         try:

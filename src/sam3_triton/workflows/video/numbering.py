@@ -41,5 +41,6 @@ def numbered(moments: Iterable[Moment], request: DetectRequest) -> Iterator[Mome
             ids=np.array(moment.ids, np.int32),
             live_ids=np.array(sorted(moment.live), np.int32),
             trial_ids=np.array(sorted(moment.trial), np.int32),
+            trial_records=None,
         )
         yield moment

@@ -16,7 +16,7 @@ Retrace = Callable[
     [Sequence[Moment], dict[int, list[int]]], Iterable[tuple[int, Detections, list[int]]]
 ]
 
-_LOOK_BACK = 2.0  # seconds that a file's frames wait for objects that are found later
+LOOK_BACK = 2.0  # seconds that a file's frames wait for objects that are found later
 _FEWEST_AHEAD, _MOST_AHEAD = 3, 60  # analysed frames, for the same
 _SAME = 0.7  # IoU of two boxes on one object
 _NEAR_MISS = 0.5  # of the threshold
@@ -46,15 +46,19 @@ class Redactor:
     def live(self, moments: Iterable[Moment]) -> Iterator[Moment]:
         return (self._take(moment).moment for moment in moments)
 
-    def file(self, moments: Iterable[Moment]) -> Iterator[Moment]:
+    def file(self, moments: Iterable[Moment], is_cut: Callable[[], bool]) -> Iterator[Moment]:
+        """A run that `is_cut` leaves out its last frames, which may hold objects not yet found."""
+        ripe = 0
         for moment in moments:
             self._held.append(self._take(moment))
             moment.kept_pixels = None
-            old = sum(moment.time - held.moment.time > _LOOK_BACK for held in self._held)
+            old = sum(moment.time - held.moment.time > LOOK_BACK for held in self._held)
             ripe = min(max(old, len(self._held) - _MOST_AHEAD), len(self._held) - _FEWEST_AHEAD)
             if 3 * ripe >= len(self._held):  # in batches, which share a pass backwards
                 yield from self._release(ripe)
-        yield from self._release(len(self._held))
+                ripe = 0
+        if count := max(ripe, 0) if is_cut() else len(self._held):
+            yield from self._release(count)
 
     def _take(self, moment: Moment) -> _Held:
         assert moment.raw is not None
