@@ -1,20 +1,32 @@
-"""What all visitors share: the connection to the server, and the store of pictures."""
+"""What all visitors share: the connection to the server, and the pictures and clips."""
 
 from dataclasses import asdict, dataclass, field
+from functools import cached_property
 from typing import Any
 from urllib.parse import urlsplit
 
 from sam3_triton import demo
 from sam3_triton.app import examples
 from sam3_triton.app.pictures import Pictures
+from sam3_triton.app.video.clips import Clips
 from sam3_triton.client import Client
 from sam3_triton.contract import SELECT
-from sam3_triton.errors import DeadlineExceeded, Sam3Error, ServerUnavailable
+from sam3_triton.errors import (
+    DeadlineExceeded,
+    Sam3Error,
+    ServerUnavailable,
+    SetupError,
+    require_extra,
+)
 from sam3_triton.limits import Limits
 
 NO_CLICKS = (
     "Clicks do nothing: this server's model was loaded or exported without the click weights. "
     "Phrases and boxes work."
+)
+NO_TRACKER = (
+    "Clicks do nothing here: this server's model was loaded or exported without the tracker's "
+    "weights. Phrases work."
 )
 _STATUS_TIMEOUT = 3.0
 _NOTICES = {
@@ -29,6 +41,16 @@ class Service:
     http_url: str | None = None  # only for the curl call that is shown
     limits: Limits = field(default_factory=Limits)
     pictures: Pictures = field(default_factory=Pictures)
+    clips: Clips = field(default_factory=Clips)
+
+    @cached_property
+    def no_video(self) -> str:
+        """Why the video tab cannot work, if so."""
+        try:
+            require_extra("video", "The video tab", "av", "scipy")
+        except SetupError as error:
+            return str(error)
+        return ""
 
     @property
     def url(self) -> str:
@@ -49,6 +71,7 @@ class Service:
     def status(self) -> dict[str, Any]:
         """For the page's header and examples."""
         status = {"ready": False, "notice": "", "max_bytes": self.limits.max_bytes}
+        status |= {"no_video": self.no_video, "max_video_bytes": self.clips.max_bytes}
         try:
             info = self.client.info(_STATUS_TIMEOUT)
         except (ServerUnavailable, DeadlineExceeded):
@@ -64,6 +87,7 @@ class Service:
             "summary": " · ".join(facts),
             "notice": _NOTICES.get(info.checkpoint, ""),
             "no_clicks": "" if SELECT in info.tasks else NO_CLICKS,
+            "no_tracker": "" if "track" in info.tasks else NO_TRACKER,
             "examples": [asdict(example) for example in examples.for_checkpoint(info.checkpoint)],
         }
 

@@ -1,6 +1,7 @@
 """One-click examples: drawn shapes for the demo model, photographs for real weights."""
 
 import io
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -93,8 +94,17 @@ def picture(name: str) -> bytes | None:
 
 @cache
 def _drawn(name: str) -> bytes:
-    background, shapes = _SCENES[name]
-    image = Image.new("RGB", (_SIZE[0] * _SUPERSAMPLING, _SIZE[1] * _SUPERSAMPLING), background)
+    file = io.BytesIO()
+    paint(_SIZE, *_SCENES[name]).save(file, "PNG")
+    return file.getvalue()
+
+
+def paint(
+    size: tuple[int, int],
+    background: tuple[int, int, int],
+    shapes: Iterable[tuple[str, float, float, float]],
+) -> Image.Image:
+    image = Image.new("RGB", (size[0] * _SUPERSAMPLING, size[1] * _SUPERSAMPLING), background)
     pen = ImageDraw.Draw(image)
     for label, *place in shapes:
         colour, shape = label.split()
@@ -108,6 +118,4 @@ def _drawn(name: str) -> bytes:
             pen.circle((x, y), half, _PAINTS[colour])
         if shape == "ring":
             pen.circle((x, y), 0.55 * half, background)
-    file = io.BytesIO()
-    image.reduce(_SUPERSAMPLING).save(file, "PNG")
-    return file.getvalue()
+    return image.reduce(_SUPERSAMPLING)

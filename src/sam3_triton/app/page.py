@@ -36,14 +36,14 @@ def theme() -> gr.themes.Base:
 
 def styles() -> str:
     """For the page's head. Gradio rewrites what it is given as `css`, and breaks media queries."""
-    sheets = (path.read_text(encoding="utf-8") for path in sorted(STATIC.glob("*.css")))
+    sheets = (path.read_text(encoding="utf-8") for path in sorted(STATIC.rglob("*.css")))
     return f"<style>{''.join(sheets)}</style>"
 
 
 def build(backend: Service) -> gr.Blocks:
     with gr.Blocks(title="SAM 3", analytics_enabled=False, fill_width=True) as page:
         _scripted("status.js", "element")
-        with gr.Row():
+        with gr.Row(elem_classes="image-tab"):
             with gr.Column(scale=5, min_width=320):
                 with gr.Row(elem_id="ask"):
                     phrases = gr.Textbox(
@@ -66,9 +66,11 @@ def build(backend: Service) -> gr.Blocks:
                     elem_id="group",
                 )
                 results = _scripted("results.js", "element, props, watch")
-        with gr.Row():
+        with gr.Row(elem_classes="image-tab"):
             python = _code("Python", "python")
             curl = _code("curl", "shell")
+        with gr.Row(elem_classes="video-tab"):
+            _scripted("video/tab.js", "element")
 
         def refresh(
             drawn: Any, text: str | None, threshold: float | None, shown: View, similar: bool

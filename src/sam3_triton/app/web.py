@@ -27,6 +27,8 @@ from sam3_triton.app import examples, page
 from sam3_triton.app.backend import Service
 from sam3_triton.app.downloads import DOWNLOADS
 from sam3_triton.app.pictures import Picture, base_name
+from sam3_triton.app.replies import PRIVATE, refusal
+from sam3_triton.app.video.clips import remove_orphans
 from sam3_triton.errors import InvalidInput
 from sam3_triton.host import ports
 
@@ -34,7 +36,6 @@ log = logging.getLogger(__name__)
 
 _SWEEP_SECONDS = 30
 _SESSIONS_KEPT = 200  # Gradio keeps each one's last screen, by default for 10,000
-_PRIVATE = {"Cache-Control": "no-store", "X-Content-Type-Options": "nosniff"}
 _DECODED_AT_ONCE = 2  # the largest picture takes half a gigabyte
 
 
@@ -43,16 +44,23 @@ def create_app(backend: Service) -> FastAPI:
         while True:
             await asyncio.sleep(_SWEEP_SECONDS)
             backend.pictures.remove_idle()
+            await run_in_threadpool(backend.clips.remove_idle)
 
     @asynccontextmanager
     async def lifespan(app: FastAPI) -> AsyncIterator[None]:
+        remove_orphans()
         sweeping = asyncio.create_task(sweep())
         yield
         sweeping.cancel()
+        backend.clips.clear()
 
     mimetypes.add_type("text/javascript", ".js")  # Windows may say text/plain, which cannot run
     app = FastAPI(lifespan=lifespan, openapi_url=None)
     app.include_router(_router(backend), prefix=f"/{page.PREFIX}")
+    if not backend.no_video:
+        from sam3_triton.app.video import routes
+
+        app.include_router(routes.router(backend), prefix=f"/{page.PREFIX}")
     app.mount(f"/{page.PREFIX}/static", StaticFiles(directory=page.STATIC))
     blocks = page.build(backend)
     blocks.state_session_capacity = _SESSIONS_KEPT
@@ -83,7 +91,10 @@ def run(backend: Service, listener: socket.socket) -> None:
     if ip_address(host).is_unspecified:
         host = "localhost"
     log.info("The app is at http://%s", ports.join(host, port))
-    uvicorn.Server(config).run([listener])
+    try:
+        uvicorn.Server(config).run([listener])
+    finally:
+        backend.clips.clear()  # a second Ctrl-C skips the usual ending
 
 
 def _router(backend: Service) -> APIRouter:
@@ -99,7 +110,7 @@ def _router(backend: Service) -> APIRouter:
     @router.get("/examples/{name}")
     def example(name: str) -> Response:
         if (data := examples.picture(name)) is None:
-            return _refusal(404, "There is no such example.")
+            return refusal(404, "There is no such example.")
         return Response(data, media_type=mimetypes.guess_type(name)[0])
 
     # PUT, which a browser does not let another site's page send.
@@ -107,12 +118,12 @@ def _router(backend: Service) -> APIRouter:
     async def upload(request: Request, name: str = "") -> Response:
         if (data := await _body(request, limits.max_bytes)) is None:
             limit = f"the limit of {limits.max_bytes:,} bytes"
-            return _refusal(413, f"{base_name(name)}: the image is over {limit}")
+            return refusal(413, f"{base_name(name)}: the image is over {limit}")
         try:
             async with decoding:
                 picture = await run_in_threadpool(Picture.decode, name, data, limits)
         except InvalidInput as error:
-            return _refusal(400, str(error))
+            return refusal(400, str(error))
         pictures.add(picture)
         facts = ("token", "name", "width", "height")
         return JSONResponse({fact: getattr(picture, fact) for fact in facts})
@@ -124,19 +135,19 @@ def _router(backend: Service) -> APIRouter:
     @router.get("/pictures/{token}/preview")
     def preview(token: str) -> Response:
         if (picture := pictures.get(token)) is None:
-            return _refusal(404, "The app no longer has this picture. Try again.")
-        return Response(picture.preview, media_type="image/jpeg", headers=_PRIVATE)
+            return refusal(404, "The app no longer has this picture. Try again.")
+        return Response(picture.preview, media_type="image/jpeg", headers=PRIVATE)
 
     @router.get("/pictures/{token}/downloads/{kind}")
     async def download(token: str, kind: str) -> Response:
         picture, wanted = pictures.get(token), DOWNLOADS.get(kind)
         if picture is None or wanted is None or (shown := picture.shown) is None:
-            return _refusal(404, "The app no longer has this result. Try again.")
+            return refusal(404, "The app no longer has this result. Try again.")
         file = tempfile.SpooledTemporaryFile(limits.max_bytes)  # noqa: SIM115 - closed once sent
         async with decoding:
             await run_in_threadpool(wanted.write, file, picture, shown, limits)
         disposition = f"attachment; filename*=UTF-8''{quote(wanted.file_name(picture))}"
-        headers = _PRIVATE | {"Content-Disposition": disposition}
+        headers = PRIVATE | {"Content-Disposition": disposition}
         return StreamingResponse(_chunks(file), media_type=wanted.media_type, headers=headers)
 
     return router
@@ -161,7 +172,3 @@ def _chunks(file: IO[bytes]) -> Iterator[bytes]:
         file.seek(0)
         while chunk := file.read(1 << 20):
             yield chunk
-
-
-def _refusal(status: int, message: str) -> Response:
-    return JSONResponse({"error": message}, status)

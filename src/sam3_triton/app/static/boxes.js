@@ -1,6 +1,6 @@
 // Dragging example boxes, and telling a drag from a tap. Both are kept in the picture's pixels
 // and placed in percentages, so the window's size never matters.
-import { html, publish } from "./shared.js";
+import { html, listenIn, publish } from "./shared.js";
 
 const LEAST_DRAG = 5; // screen pixels; anything shorter is a tap
 const HOLD_MS = 300; // a finger that rests this long draws, whichever way it then goes
@@ -111,7 +111,7 @@ export function mountBoxes(parts, history) {
   }
   parts.positive.onclick = () => setPositive(true);
   parts.negative.onclick = () => setPositive(false);
-  document.addEventListener("keydown", (event) => event.key === "Escape" && drag && abandon());
+  listenIn("image", "keydown", (event) => event.key === "Escape" && drag && abandon());
   history.watch(render);
 
   function reset(picture) {

@@ -1,5 +1,5 @@
 // What a click does, and the bar for the object that is singled out. An edit is as in edits.py.
-import { choose, current, html, isTyping, publish, subscribe } from "./shared.js";
+import { choose, current, html, isTyping, listenIn, publish, subscribe } from "./shared.js";
 
 const UNNAMED = "object";
 const NOTHING_THERE = "There is nothing to take away from. Click an object first.";
@@ -94,7 +94,7 @@ export function mountClicks(parts, history, makePositive) {
   parts.label.onchange = () => save({ ...editOf(current("chosen")), label: parts.label.value });
   parts.remove.onclick = remove;
   parts.done.onclick = () => publish("chosen", null);
-  document.addEventListener("keydown", (event) => {
+  listenIn("image", "keydown", (event) => {
     if (isTyping(event)) return;
     if (event.key === "Delete" || event.key === "Backspace") remove();
     if (event.key === "Escape") publish("chosen", null);

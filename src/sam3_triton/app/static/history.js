@@ -1,5 +1,5 @@
 // The visitor's boxes and edits, and Undo. Neither list is ever changed in place.
-import { isTyping } from "./shared.js";
+import { isTyping, listenIn } from "./shared.js";
 
 const KEY_Z = 90;
 
@@ -34,7 +34,7 @@ export function mountHistory(parts, changed) {
 
   parts.undo.onclick = undo;
   parts.clear.onclick = () => commit({ boxes: [], edits: [] });
-  document.addEventListener("keydown", (event) => {
+  listenIn("image", "keydown", (event) => {
     // By the key's code: `key` differs under Caps Lock, and in scripts other than Latin.
     if (!(event.ctrlKey || event.metaKey) || event.keyCode !== KEY_Z || isTyping(event)) return;
     event.preventDefault(); // or the browser undoes the last typing too, wherever the focus is

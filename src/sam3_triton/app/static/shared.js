@@ -18,6 +18,10 @@ export function subscribe(topic, listener) {
 
 export const current = (topic) => latest.get(topic);
 
+/** Listen to the whole page, but only while this tab is the open one. */
+export const listenIn = (tab, type, listener) =>
+  document.addEventListener(type, (event) => (current("tab") ?? "image") === tab && listener(event));
+
 function fill(node, { style = {}, ...attributes }, children) {
   for (const [name, value] of Object.entries(attributes)) {
     if (name.startsWith("on")) node.addEventListener(name.slice(2), value);

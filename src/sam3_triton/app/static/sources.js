@@ -1,5 +1,5 @@
 // Where pictures come from: the file dialog, a drop, the clipboard and the webcam.
-import { current, publish } from "./shared.js";
+import { current, listenIn, publish, subscribe } from "./shared.js";
 
 export function mountSources(parts, open) {
   function take(file) {
@@ -13,7 +13,7 @@ export function mountSources(parts, open) {
     parts.input.value = ""; // or choosing the same file again would do nothing
   };
 
-  document.addEventListener("paste", (event) => {
+  listenIn("image", "paste", (event) => {
     const { files, types } = event.clipboardData;
     // Office programs put a picture of copied text beside the text itself.
     const typing = event.target.matches?.("input, textarea") && types.includes("text/plain");
@@ -23,13 +23,13 @@ export function mountSources(parts, open) {
   });
 
   const hasFiles = (event) => event.dataTransfer.types.includes("Files");
-  document.addEventListener("dragover", (event) => {
+  listenIn("image", "dragover", (event) => {
     if (!hasFiles(event)) return;
     event.preventDefault();
     parts.root.classList.add("dropping");
   });
-  document.addEventListener("dragleave", () => parts.root.classList.remove("dropping"));
-  document.addEventListener("drop", (event) => {
+  listenIn("image", "dragleave", () => parts.root.classList.remove("dropping"));
+  listenIn("image", "drop", (event) => {
     parts.root.classList.remove("dropping");
     if (!hasFiles(event)) return;
     event.preventDefault();
@@ -59,6 +59,7 @@ export function mountSources(parts, open) {
   };
   parts.video.onplaying = () => (parts.shoot.disabled = false);
   parts.cancel.onclick = stopCamera;
+  subscribe("tab", stopCamera); // or it would stay on, out of sight
   parts.shoot.onclick = () => {
     const canvas = document.createElement("canvas");
     [canvas.width, canvas.height] = [parts.video.videoWidth, parts.video.videoHeight];

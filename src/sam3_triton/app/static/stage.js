@@ -3,7 +3,7 @@ import { mountBoxes } from "./boxes.js";
 import { mountClicks } from "./clicks.js";
 import { mountHistory } from "./history.js";
 import { mountOverlay } from "./overlay.js";
-import { address, call, current, html, partsOf, publish, save, subscribe } from "./shared.js";
+import { address, call, current, html, listenIn, partsOf, publish, save, subscribe } from "./shared.js";
 import { mountSources } from "./sources.js";
 
 export function mount(element, props) {
@@ -22,9 +22,9 @@ export function mount(element, props) {
     moveOn();
     busy();
   }
-  document.addEventListener("input", moveOn);
-  document.addEventListener("click", (event) => event.target.closest("#ask button") && begin());
-  document.addEventListener("keydown", ({ key, target, isComposing }) => {
+  listenIn("image", "input", moveOn);
+  listenIn("image", "click", (event) => event.target.closest("#ask button") && begin());
+  listenIn("image", "keydown", ({ key, target, isComposing }) => {
     if (key === "Enter" && !isComposing && target.matches("#phrases input")) begin();
   });
 

@@ -1,5 +1,6 @@
 // The header: which model is answering, if any. Asking also keeps this visitor's picture alive.
 import { call, current, html, publish } from "./shared.js";
+import { tabs } from "./tabs.js";
 
 const POLL_MS = 2000;
 
@@ -25,7 +26,7 @@ export function mount(element) {
   const pill = html("p", { id: "server", role: "status" }, "Looking for the server…");
   const notice = html("p", { id: "notice" });
   const title = html("h1", {}, "SAM 3", html("small", {}, "Name it, box it or click it."));
-  element.append(html("header", { class: "sam3" }, title, pill, notice));
+  element.append(html("header", { class: "sam3" }, title, tabs(), pill, notice));
 
   async function poll() {
     const status = await call(`status?picture=${current("picture")?.token ?? ""}`)

@@ -7,6 +7,7 @@ from typing import Annotated
 
 from typer import Option
 
+from sam3_triton.app.video import clips
 from sam3_triton.cli import options
 from sam3_triton.client import DEFAULT_URL, Client
 from sam3_triton.errors import require_extra
@@ -24,10 +25,11 @@ def app(
         str | None,
         Option(help="The server's HTTP address, for the curl call that is shown."),
     ] = None,
-    max_bytes: Annotated[int, Option(min=1, help="The largest upload.")] = Limits.max_bytes,
+    max_bytes: Annotated[int, Option(min=1, help="The largest picture.")] = Limits.max_bytes,
     max_pixels: Annotated[int, Option(min=1, help="The most pixels in one.")] = Limits.max_pixels,
+    max_video_bytes: Annotated[int, Option(min=1, help="The largest video.")] = clips.MAX_BYTES,
 ) -> None:
-    """Open a web page for trying phrases and boxes on your own pictures.
+    """Open a web page for trying phrases, boxes and clicks on your own pictures and videos.
 
     With --checkpoint, it starts a server of its own.
     """
@@ -54,4 +56,5 @@ def app(
         from sam3_triton.app import web
         from sam3_triton.app.backend import Service
 
-        web.run(Service(client, http_url, Limits(max_bytes, max_pixels)), listener)
+        limits = Limits(max_bytes, max_pixels)
+        web.run(Service(client, http_url, limits, clips=clips.Clips(max_video_bytes)), listener)

@@ -1,0 +1,1 @@
+"""The video tab. Only `clips` can be imported without the `video` extra."""
