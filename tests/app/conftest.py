@@ -1,3 +1,6 @@
+import threading
+from itertools import count
+
 import pytest
 from support.browser import CountingClient, Visitor, chromium, running_app
 
@@ -9,6 +12,30 @@ def backend(server):
 
     with CountingClient(server.grpc, retries=0) as client:
         yield Service(client, server.http)
+
+
+@pytest.fixture
+def gate(backend, monkeypatch):
+    """While it is clear, each stream waits at its second answer. `waiting` counts those."""
+    gate, track = threading.Event(), backend.client.track
+    gate.waiting = []
+
+    def held_track(*arguments, **options):
+        stream = track(*arguments, **options)
+        take, calls = stream.take, count(1)
+
+        def held_take():
+            if next(calls) == 2:
+                gate.waiting.append(stream)
+                gate.wait()
+            return take()
+
+        stream.take = held_take
+        return stream
+
+    monkeypatch.setattr(backend.client, "track", held_track)
+    yield gate
+    gate.set()
 
 
 @pytest.fixture(scope="module")

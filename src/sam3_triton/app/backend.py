@@ -10,7 +10,7 @@ from sam3_triton.app import examples
 from sam3_triton.app.pictures import Pictures
 from sam3_triton.app.video.clips import Clips
 from sam3_triton.client import Client
-from sam3_triton.contract import SELECT
+from sam3_triton.contract import SELECT, TRACK
 from sam3_triton.errors import (
     DeadlineExceeded,
     Sam3Error,
@@ -87,7 +87,7 @@ class Service:
             "summary": " · ".join(facts),
             "notice": _NOTICES.get(info.checkpoint, ""),
             "no_clicks": "" if SELECT in info.tasks else NO_CLICKS,
-            "no_tracker": "" if "track" in info.tasks else NO_TRACKER,
+            "no_tracker": "" if TRACK in info.tasks else NO_TRACKER,
             "examples": [asdict(example) for example in examples.for_checkpoint(info.checkpoint)],
         }
 

@@ -121,9 +121,9 @@ def router(backend: Service) -> APIRouter:
         return [
             {
                 "path": svg_path(counts, found.height, found.width),
-                "colour": "rgb({} {} {})".format(*draw.colour(row)),
+                "colour": "rgb({} {} {})".format(*draw.colour(number)),  # as in the result
             }
-            for row, counts in enumerate(found.rles or ())
+            for number, counts in enumerate(found.rles or (), 1)
         ]
 
     @router.put("/clips/{token}/run")
