@@ -88,6 +88,9 @@ def test_taps_on_a_rotated_phone_clip_are_followed_and_played(visit, backend, tm
     )
     np.testing.assert_allclose(seen[:4], [320, *picture_at(4).getpixel((240, 120))], atol=20)
     assert page.evaluate("document.documentElement.scrollWidth") <= 390
+    expect(tab.stale).to_be_hidden()
+    page.get_by_label("Blur").check()
+    expect(tab.stale).to_be_visible()
 
 
 def test_keys_stay_in_their_tab_and_runs_end_on_cancel_and_on_leaving(
@@ -121,7 +124,7 @@ def test_keys_stay_in_their_tab_and_runs_end_on_cancel_and_on_leaving(
     tab.cancel.click()
     expect(tab.progress).to_contain_text("Stopping")
     gate.set()
-    expect(tab.notes).to_contain_text("ended early")
+    expect(tab.notes).to_contain_text("was stopped")
     name, path = tab.download("JSON Lines")
     assert name == "a-tracks.partial.jsonl" and 0 < len(path.read_text().splitlines()) < 8
 
@@ -130,6 +133,10 @@ def test_keys_stay_in_their_tab_and_runs_end_on_cancel_and_on_leaving(
     wait_until(lambda: len(gate.waiting) == 2)
     expect(tab.report).to_be_hidden()
     clip = backend.clips.get(tab.token())
+    with page.expect_event("dialog") as asked:
+        page.once("dialog", lambda dialog: dialog.dismiss())
+        tab.add("b.mp4", b"words")
+    assert "Replace this clip?" in asked.value.message
     page.once("dialog", lambda dialog: dialog.accept())
     page.goto("about:blank")
     wait_until(clip.run.stop.is_set)
@@ -138,6 +145,7 @@ def test_keys_stay_in_their_tab_and_runs_end_on_cancel_and_on_leaving(
     assert not clip.folder.exists()
 
 
+@pytest.mark.slow
 def test_the_moments_to_review_lead_into_the_result(visit, tmp_path):
     empty = Image.new("RGB", SIZE, (200, 200, 200))
     tab = Tab(visit())

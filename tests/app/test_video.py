@@ -141,7 +141,7 @@ def test_the_command_gives_the_files_that_are_downloaded(app, clip, tmp_path, mo
     result = run(app, route, **order, conf=0.45, sound=False)["result"]
     assert dict(result["counts"]) == {"circle": 2, "object": 1}
     assert "SAM 3's tracker" in result["facts"]
-    assert "“it's, $x”" in result["messages"][0]["text"]
+    assert "“it's, $x”" in result["messages"][-1]["text"]
 
     monkeypatch.chdir(tmp_path)
     Path(name).write_bytes(clip)
@@ -167,7 +167,7 @@ def test_a_redaction_by_the_box_tracker(app, service, clip, tmp_path, monkeypatc
     assert "without the tracker's weights" in app.get("/sam3/status").json()["no_tracker"]
     route = added(app, clip)
     result = run(app, route, phrases="square", effect="fill", stride=3)["result"]
-    assert "the box tracker" in result["facts"]
+    assert "The box tracker" in result["facts"]
     assert "hidden in 2 of 2 analysed frames" in result["messages"][-1]["text"]
     (tmp_path / "out.mp4").write_bytes(download(app, route, result, "output").content)
     first = read_clip(tmp_path / "out.mp4")[0][0].to_ndarray(format="rgb24")
@@ -192,7 +192,7 @@ def test_a_server_that_fails_leaves_the_frames_so_far(app, service, clip, monkey
         state = run(app, added(app, clip), objects=["40,45"])
     assert "is down or starting" in state["run"]["failure"]
     assert state["result"]["downloads"]["output"] == "a-marked.partial.mp4"
-    assert "ended early" in state["result"]["messages"][0]["text"]
+    assert "part of the clip is missing" in state["result"]["messages"][0]["text"]
 
 
 def test_visitors_take_turns_and_a_silent_page_loses_its_run(app, service, clip, gate, scratch):

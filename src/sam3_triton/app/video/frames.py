@@ -28,6 +28,7 @@ _CONTAINERS = (
     "mov,matroska,avi,mpegts,mpeg,flv,asf,ogg,mxf,dv,rm,wtv,nut,ivf,dhav,gif,apng,"
     "h264,hevc,obu,m4v,mpegvideo,mjpeg,yuv4mpegpipe"
 )
+_KEY_FRAME_GAP = 12  # seconds. A file without an index is sought to any frame, key or not
 
 
 class Frames:
@@ -64,7 +65,11 @@ class Frames:
             raise InvalidInput(f"{self._path} has no frame {index}")
         with self._decoding:
             if self._latest[0] != index:
-                frame = self._by_seeking(index) or self._from_the_start(index)
+                frame = (
+                    self._by_seeking(index, 0)
+                    or self._by_seeking(index, _KEY_FRAME_GAP)
+                    or self._from_the_start(index)
+                )
                 self._latest = index, frame.pixels()
             return self._latest[1]
 
@@ -93,7 +98,7 @@ class Frames:
         finally:
             self.counted = True
 
-    def _by_seeking(self, index: int) -> Frame | None:
+    def _by_seeking(self, index: int, seconds_early: int) -> Frame | None:
         """None where timestamps cannot be relied on to find it."""
         if self._is_webp or not (self.counted and self._stamps_rise) or self.faults:
             return None
@@ -105,7 +110,7 @@ class Frames:
             av.open(f"file:{self._path}", metadata_errors="replace") as container,
         ):
             stream: Any = container.streams.best("video")
-            container.seek(wanted, stream=stream)
+            container.seek(wanted - int(seconds_early / stream.time_base), stream=stream)
             for decoded in container.decode(stream):
                 whole = whole or bool(decoded.key_frame)
                 if decoded.pts is None or decoded.pts >= wanted:

@@ -19,7 +19,7 @@ log = logging.getLogger(__name__)
 
 AT_ONCE = 2  # each takes several cores, and up to three of the server's streams
 _SUFFIXES = {"output": ".mp4", "jsonl": ".jsonl", "mot": ".txt"}
-_TRACKERS = {"sam3": "SAM 3's tracker", "boxes": "the box tracker"}
+_TRACKERS = {"sam3": "SAM 3's tracker", "boxes": "The box tracker"}
 _NO_TRACKER = (
     "This model lacks SAM 3's tracker, so boxes were paired by overlap: objects that meet can "
     "swap ids."
@@ -68,10 +68,10 @@ class Run:
         summary = self._summary
         return {
             "id": self.id,
-            "effect": self._order.effect,
+            "order": asdict(self._order),
             "facts": (
-                f"{_count(summary.frames, 'frame')} ({summary.seconds:.1f} s), followed by "
-                f"{_TRACKERS[summary.tracker]} in {self._ended - self._started:.1f} s."
+                f"{_TRACKERS[summary.tracker]} took {self._ended - self._started:.1f} s for "
+                f"{_count(summary.frames, 'frame')}."
             ),
             "counts": list(summary.objects.items()),
             "messages": [{"kind": kind, "text": text} for kind, text in self._messages()],
@@ -84,7 +84,10 @@ class Run:
         summary, order = self._summary, self._order
         warnings, hints = [self._clip.public(text) for text in summary.warnings], []
         if not summary.whole:
-            warnings.insert(0, "The run ended early: this is only the start of the clip.")
+            cause = "failed" if self._failure else "was stopped"
+            warnings.insert(0, f"The run {cause}, so part of the clip is missing.")
+        if order.effect == "mark" and order.objects and order.at:
+            hints.append(f"Clicked objects are followed from frame {order.at} on.")
         if summary.tracker == "boxes":
             warnings.append(_NO_TRACKER)
         if order.effect != "mark" and not summary.covered:

@@ -8,6 +8,7 @@ const UNPLAYABLE = "This browser cannot play the result. Download it, and open i
 export function mountReport(parts) {
   const { player } = parts;
   let shown = null;
+  let saved = null; // the id of the last result that was downloaded
 
   function view(name) {
     parts.root.dataset.view = name;
@@ -26,9 +27,9 @@ export function mountReport(parts) {
     return html("li", {}, html("button", { onclick }, text));
   }
 
-  function show(token, { id, effect, facts, counts, messages, doubts, downloads }) {
+  function show(token, { id, order, facts, counts, messages, doubts, downloads }) {
     const link = (kind) => address(`clips/${token}/results/${id}/${kind}`);
-    const labels = { output: VIDEOS[effect], jsonl: "JSON Lines", mot: "MOT" };
+    const labels = { output: VIDEOS[order.effect], jsonl: "JSON Lines", mot: "MOT" };
     const total = counts.reduce((sum, [, count]) => sum + count, 0);
     parts.total.textContent = `${total} object${total === 1 ? "" : "s"}`;
     const chip = ([label, count]) => html("span", {}, html("bdi", {}, label), " ", html("b", {}, count));
@@ -55,14 +56,10 @@ export function mountReport(parts) {
     if (shown) show(token, shown);
     parts.report.hidden = !shown;
     parts.views.hidden = !shown?.downloads.output;
-    const fresh = shown?.id === run?.id;
-    if (shown && !fresh) {
-      shown.messages.unshift({ kind: "warning", text: "This is from an earlier run." });
-      notes(parts.notes, shown.messages);
-    }
-    view(!parts.views.hidden && fresh ? "result" : "clip");
+    view(!parts.views.hidden && shown.id === run.id ? "result" : "clip");
   }
 
+  parts.downloads.onclick = ({ target }) => target.href && void (saved = shown.id);
   parts.showClip.onclick = () => view("clip");
   parts.showResult.onclick = () => view("result");
   player.onerror = () =>
@@ -72,5 +69,5 @@ export function mountReport(parts) {
     navigator.clipboard?.writeText(parts.command.textContent);
   };
   subscribe("tab", (tab) => tab === "video" || player.pause());
-  return { update };
+  return { update, unsaved: () => !!shown && shown.id !== saved };
 }

@@ -6,6 +6,7 @@ import { json, notes, release, upload } from "./requests.js";
 
 const BUSY_POLL_MS = 400;
 const IDLE_POLL_MS = 10_000; // only to say that this page is still open
+const REPLACE = "Replace this clip? Its run has not been downloaded, and will be lost.";
 
 export function mount(element) {
   let built = false;
@@ -31,8 +32,10 @@ function start(parts) {
   let problem = "";
   let asked = 0; // so that a late answer cannot undo a newer one
   let timer;
+  let own = false; // the clip is the visitor's, not the example
   const running = () => !!clip?.run && clip.run.phase !== "ended";
   const report = mountReport(parts);
+  const atStake = () => own && (running() || report.unsaved());
   const picker = mountPicker(parts, say);
 
   function say(text) {
@@ -65,6 +68,10 @@ function start(parts) {
     parts.soundRow.hidden = !clip.has_sound;
     picker.update(clip);
     report.update(clip, running());
+    parts.examples.hidden = own; // one would replace the clip
+    const [was, is] = [clip.result?.order, settings()];
+    const differs = (key) => JSON.stringify(was[key]) !== JSON.stringify(is[key]);
+    parts.stale.hidden = !was || !Object.keys(was).some(differs);
   }
 
   function take(state) {
@@ -114,8 +121,9 @@ function start(parts) {
   }
 
   /** If the file is refused, the present clip and the work on it stay. */
-  async function open(chosen, { keepWork } = {}) {
+  async function open(chosen, { keepWork, example } = {}) {
     if (current("status")?.no_video) return false;
+    if (!keepWork && atStake() && !confirm(REPLACE)) return false;
     sending?.abort.abort();
     const mine = (sending = { name: chosen.name, share: 0, abort: new AbortController() });
     say("");
@@ -127,6 +135,7 @@ function start(parts) {
       release(clip);
       asked++;
       [file, sending] = [chosen, null];
+      if (!keepWork) own = !example;
       picker.open(state, keepWork);
       take(state);
       return true;
@@ -139,7 +148,7 @@ function start(parts) {
   }
 
   function order() {
-    const { phrases, conf, stride, sound } = parts;
+    const { phrases, conf, stride } = parts;
     if (!clip) throw new Error("Add a clip first, or choose an example.");
     if (!phrases.value.trim() && !picker.objects().length) {
       throw new Error("Type what to follow, or click an object in the clip.");
@@ -150,10 +159,15 @@ function start(parts) {
     if (!stride.value || !stride.checkValidity()) {
       throw new Error(`Analyse one frame in 1 to ${stride.max}, a whole number.`);
     }
+    return settings();
+  }
+
+  function settings() {
+    const { phrases, conf, stride, sound } = parts;
     return {
       phrases: phrases.value,
       objects: picker.objects(),
-      at: picker.at(),
+      at: picker.objects().length ? picker.at() : 0,
       conf: conf.valueAsNumber,
       effect: parts.root.querySelector("[name=effect]:checked").value,
       stride: stride.valueAsNumber,
@@ -180,7 +194,7 @@ function start(parts) {
 
   async function tryExample({ phrases, objects, at, conf, effect, stride }) {
     const blob = await (await call("example-clip")).blob();
-    if (!(await open(new File([blob], "shapes.mp4")))) return;
+    if (!(await open(new File([blob], "shapes.mp4"), { example: true }))) return;
     [parts.phrases.value, parts.conf.value, parts.stride.value] = [phrases, conf, stride];
     parts.root.querySelector(`[name=effect][value=${effect}]`).checked = true;
     picker.set(objects, at);
@@ -203,6 +217,7 @@ function start(parts) {
     parts.examples.replaceChildren(html("span", {}, "Examples"), ...orders.map(button));
   });
 
+  parts.root.addEventListener("input", render);
   parts.form.onsubmit = (event) => {
     event.preventDefault();
     run();
@@ -230,7 +245,7 @@ function start(parts) {
     parts.root.classList.add("dropping");
   });
   listenIn("video", "dragleave", () => parts.root.classList.remove("dropping"));
-  addEventListener("beforeunload", (event) => running() && event.preventDefault());
+  addEventListener("beforeunload", (event) => atStake() && event.preventDefault());
   addEventListener("pagehide", () => release(clip));
   addEventListener("pageshow", () => clip && poll());
   render();
