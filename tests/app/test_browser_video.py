@@ -66,7 +66,7 @@ def test_taps_on_a_rotated_phone_clip_are_followed_and_played(visit, backend, tm
 
     backend.clips.clear()  # as when the app restarts: the page sends the clip again
     tab.run.tap()
-    expect(tab.counts).to_have_text("object 2", timeout=300_000)
+    expect(tab.counts).to_have_text("object 2", timeout=120_000)
     expect(tab.messages).to_be_empty()
     command = tab.command.inner_text()
     assert re.search(r"--object \d+,\d+ .*--object '\d+,\d+ neg:\d+,\d+' .*--at 2 ", command, re.S)
@@ -155,7 +155,7 @@ def test_the_moments_to_review_lead_into_the_result(visit, tmp_path):
     tab.page.get_by_label("Blur").check()
     tab.phrases.press("Enter")
     moment = tab.doubts.get_by_role("button")
-    expect(moment).to_contain_text("0.12 to", timeout=300_000)
+    expect(moment).to_contain_text("0.12 to", timeout=120_000)
     moment.click()
     expect(tab.player).to_have_js_property("currentTime", 0.121)
     assert tab.download("Blurred MP4")[0] == "a-blurred.mp4"
