@@ -139,9 +139,9 @@ def test_keys_stay_in_their_tab_and_runs_end_on_cancel_and_on_leaving(
     assert "Replace this clip?" in asked.value.message
     page.once("dialog", lambda dialog: dialog.accept())
     page.goto("about:blank")
-    wait_until(clip.run.stop.is_set)
+    wait_until(clip.stop.is_set)
     gate.set()
-    wait_until(lambda: clip.run.phase == "ended")
+    wait_until(lambda: clip.work.run.phase == "ended")
     assert not clip.folder.exists()
 
 

@@ -15,7 +15,7 @@ from support.browser import running_app, wait_until
 from support.commands import sam3
 from support.scenes import SCENE
 
-from sam3_triton.app.video.clips import Clips, remove_orphans
+from sam3_triton.app.clips import Clips, remove_orphans
 from sam3_triton.errors import Overloaded, ServerUnavailable
 
 pytest.importorskip("gradio")

@@ -7,8 +7,8 @@ from urllib.parse import urlsplit
 
 from sam3_triton import demo
 from sam3_triton.app import examples
+from sam3_triton.app.clips import Clips
 from sam3_triton.app.pictures import Pictures
-from sam3_triton.app.video.clips import Clips
 from sam3_triton.client import Client
 from sam3_triton.contract import SELECT, TRACK
 from sam3_triton.errors import (

@@ -25,10 +25,10 @@ from starlette.requests import ClientDisconnect
 
 from sam3_triton.app import examples, page
 from sam3_triton.app.backend import Service
+from sam3_triton.app.clips import remove_orphans
 from sam3_triton.app.downloads import DOWNLOADS
 from sam3_triton.app.pictures import Picture, base_name
 from sam3_triton.app.replies import PRIVATE, refusal
-from sam3_triton.app.video.clips import remove_orphans
 from sam3_triton.errors import InvalidInput
 from sam3_triton.host import ports
 

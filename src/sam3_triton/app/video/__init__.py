@@ -1,1 +1,1 @@
-"""The video tab. Only `clips` can be imported without the `video` extra."""
+"""The video tab. Needs the `video` extra."""

@@ -12,11 +12,11 @@ from starlette.requests import ClientDisconnect
 
 from sam3_triton import draw
 from sam3_triton.app.backend import Service
+from sam3_triton.app.clips import Clip
 from sam3_triton.app.pictures import base_name
 from sam3_triton.app.replies import PRIVATE, refusal
 from sam3_triton.app.screen import svg_path
 from sam3_triton.app.video import example, runs
-from sam3_triton.app.video.clips import Clip
 from sam3_triton.app.video.frames import Frames
 from sam3_triton.app.video.order import Order
 from sam3_triton.errors import InvalidInput, Sam3Error
@@ -85,7 +85,8 @@ def router(backend: Service) -> APIRouter:
                     await run_in_threadpool(file.write, chunk)
                     clips.get(clip.token)  # a slow upload is not an idle one
                 clip.size = file.tell()
-            clip.frames = await run_in_threadpool(Frames, clip.path, backend.limits, clip.closed)
+            frames = await run_in_threadpool(Frames, clip.path, backend.limits, clip.closed)
+            clip.work = runs.Work(frames)
             return _state(clip)
         except ClientDisconnect:
             raise _Refused(400, f"{name}: the upload broke off") from None
@@ -94,7 +95,7 @@ def router(backend: Service) -> APIRouter:
                 raise
             raise _Refused(507, f"{name}: the app cannot store it: {error.strerror}") from None
         finally:
-            if clip is not None and clip.frames is None:
+            if clip is not None and clip.work is None:
                 clips.remove(clip.token)
 
     @router.get("/clips/{token}")
@@ -107,7 +108,7 @@ def router(backend: Service) -> APIRouter:
 
     @router.get("/clips/{token}/frames/{index}")
     def frame(clip: Named, index: int) -> Response:
-        frames = _frames(clip)
+        frames = clip.work.frames
         preview = frames.preview(index)
         headers = PRIVATE | {"Sam3-Time": str(frames.times[index])}
         return Response(preview, media_type="image/jpeg", headers=headers)
@@ -117,7 +118,7 @@ def router(backend: Service) -> APIRouter:
         clip: Named, index: int, objects: Annotated[list[str], Body()]
     ) -> list[dict[str, str]]:
         """What the clicks select, so that they can be put right before a run."""
-        found = backend.client.select(_frames(clip).pixels(index), parse_objects(objects))
+        found = backend.client.select(clip.work.frames.pixels(index), parse_objects(objects))
         return [
             {
                 "path": svg_path(counts, found.height, found.width),
@@ -128,23 +129,23 @@ def router(backend: Service) -> APIRouter:
 
     @router.put("/clips/{token}/run")
     def start(clip: Named, order: Order) -> dict[str, Any]:
-        frames, plan = _frames(clip), VideoPlan(**order.asked)
+        frames, plan = clip.work.frames, VideoPlan(**order.asked)
         within(plan.objects, frames.width, frames.height)
         with starting:
-            if clip.run is not None and clip.run.phase != "ended":
+            if clip.work.run is not None and clip.work.run.phase != "ended":
                 raise _Refused(409, "This clip is being worked on. Cancel that run first.")
-            clip.run = runs.Run(backend, clip, order)
-            clip.run.start(turns)
+            clip.work.run = runs.Run(backend, clip, order)
+            clip.work.run.start(turns)
         return _state(clip)
 
     @router.delete("/clips/{token}/run")
     async def cancel(clip: Named) -> dict[str, Any]:
-        clip.stop()
+        clip.stop.set()
         return _state(clip)
 
     @router.get("/clips/{token}/results/{run}/{kind}")
     def download(clip: Named, run: str, kind: str) -> Response:
-        result = clip.result
+        result = clip.work.result
         if result is None or result.id != run or (file := result.file(kind)) is None:
             raise _Refused(404, "The app no longer has this result.")
         return FileResponse(file[0], 200, PRIVATE, _MEDIA_TYPES[kind], filename=file[1])
@@ -152,13 +153,9 @@ def router(backend: Service) -> APIRouter:
     return router
 
 
-def _frames(clip: Clip) -> Frames:
-    assert clip.frames is not None  # its token is given out only then
-    return clip.frames
-
-
 def _state(clip: Clip) -> dict[str, Any]:
-    frames = _frames(clip)
+    work: runs.Work = clip.work
+    frames = work.frames
     return {
         "token": clip.token,
         "name": clip.name,
@@ -166,6 +163,6 @@ def _state(clip: Clip) -> dict[str, Any]:
         "counted": frames.counted,
         "frames": len(frames.times),
         "faults": list(map(clip.public, frames.faults)),
-        "run": clip.run and clip.run.progress(),  # first: once it has ended, its result is there
-        "result": clip.result and clip.result.report(),
+        "run": work.run and work.run.progress(),  # first: once it has ended, its result is there
+        "result": work.result and work.result.report(),
     }

@@ -5,12 +5,13 @@ import secrets
 import shutil
 import threading
 import time
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
 from sam3_triton.app.backend import Service
-from sam3_triton.app.video.clips import Clip
+from sam3_triton.app.clips import Clip
+from sam3_triton.app.video.frames import Frames
 from sam3_triton.app.video.order import Order
 from sam3_triton.errors import Overloaded, Sam3Error, ServerUnavailable
 from sam3_triton.workflows.video import VideoSummary, annotate
@@ -27,10 +28,19 @@ _NO_TRACKER = (
 _UNFOUND = "What the model never finds is not covered: watch the result before you publish it."
 
 
+@dataclass
+class Work:
+    """On one clip."""
+
+    frames: Frames
+    run: "Run | None" = None  # the latest
+    result: "Run | None" = None  # the latest that left files
+
+
 class Run:
     def __init__(self, backend: Service, clip: Clip, order: Order) -> None:
         self.id = secrets.token_hex(8)
-        self.stop = threading.Event()
+        self.stop = clip.stop = threading.Event()
         self.phase = "waiting"  # then "running" and "ended"
         self._backend, self._clip, self._order = backend, clip, order
         self._folder = clip.folder / self.id
@@ -39,7 +49,9 @@ class Run:
         self._started = self._ended = 0.0
 
     def start(self, turns: threading.Semaphore) -> None:
-        threading.Thread(target=self._work, args=(turns,), name="video run", daemon=True).start()
+        threading.Thread(
+            target=self._take_turn, args=(turns,), name="video run", daemon=True
+        ).start()
 
     def file(self, kind: str) -> tuple[Path, str] | None:
         """Where it is, and its name as a download."""
@@ -102,7 +114,7 @@ class Run:
             )
         return [*(("warning", text) for text in warnings), *(("hint", text) for text in hints)]
 
-    def _work(self, turns: threading.Semaphore) -> None:
+    def _take_turn(self, turns: threading.Semaphore) -> None:
         clip = self._clip
         try:
             while not (self.stop.is_set() or clip.closed.is_set()):
@@ -117,7 +129,7 @@ class Run:
         self._ended = time.monotonic()
         older: Run | None = self
         if self._summary.files:  # a run that leaves nothing costs no earlier result
-            older, clip.result = clip.result, self
+            older, clip.work.result = clip.work.result, self
         if older is not None:
             older.discard()
         if clip.closed.is_set():

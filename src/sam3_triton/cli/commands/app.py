@@ -7,7 +7,7 @@ from typing import Annotated
 
 from typer import Option
 
-from sam3_triton.app.video import clips
+from sam3_triton.app import clips
 from sam3_triton.cli import options
 from sam3_triton.client import DEFAULT_URL, Client
 from sam3_triton.errors import require_extra

@@ -7,13 +7,9 @@ import threading
 import time
 from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import Any
 
 from sam3_triton.errors import Overloaded
-
-if TYPE_CHECKING:
-    from sam3_triton.app.video.frames import Frames
-    from sam3_triton.app.video.runs import Run
 
 MAX_BYTES = 1_000_000_000
 AWAY_SECONDS = 300  # a page in the background still asks once a minute
@@ -33,9 +29,8 @@ class Clip:
         self.path = self.folder / "clip"  # no ending: only its content says what it is
         self.closed = threading.Event()
         self.last_used = time.monotonic()
-        self.frames: Frames | None = None  # once it has arrived whole
-        self.run: Run | None = None  # the latest
-        self.result: Run | None = None  # the latest that left files
+        self.stop = threading.Event()  # of its latest run
+        self.work: Any = None  # the video tab's, once the clip has arrived whole
         self._in_use = FileLock(self.folder / _LOCK, thread_local=False)
         self._in_use.acquire()
 
@@ -46,13 +41,9 @@ class Clip:
         """With the visitor's name for the file, and no path of this machine."""
         return str(message).replace(str(self.path), self.name).replace(str(self.folder), "…")
 
-    def stop(self) -> None:
-        if self.run is not None:
-            self.run.stop.set()
-
     def close(self) -> None:
         self.closed.set()
-        self.stop()
+        self.stop.set()
         self._in_use.release()
         shutil.rmtree(self.folder, ignore_errors=True)
 
@@ -89,7 +80,7 @@ class Clips:
             if clip.is_silent_for(seconds):
                 self.remove(clip.token)
             elif clip.is_silent_for(AWAY_SECONDS):
-                clip.stop()
+                clip.stop.set()
 
     def clear(self) -> None:
         for token in list(self._kept):
