@@ -1,0 +1,1 @@
+"""The video tab. Needs the `video` extra."""
