@@ -10,6 +10,7 @@ import pytest
 from PIL import Image, PngImagePlugin
 from support.labels import contents, editing, labels, mask_iou, mask_of, objects, read, yolo_file
 
+from sam3_triton import Point
 from sam3_triton.masks import rle
 
 MISSED = "0 0.485 0.835 0.17 0.23"  # a ring of a.png that the model passes over
@@ -264,9 +265,29 @@ def test_a_box_stays_a_box_until_a_model_can_select(label, model, out):
     assert label(format="yolo-seg").boxes_without_masks == 1
     assert len(yolo_file(out, "a").read_text().split()) == 9
     label()
-    assert objects(out)["a.png"][0]["segmentation"] == [] and not model.boxes
+    drawn = objects(out)["a.png"][0]
+    filled = rle.area(drawn["segmentation"]["counts"]) / np.prod(drawn["bbox"][2:])
+    assert filled == pytest.approx(1, abs=0.03) and not model.boxes
     model.info = lambda: whole
-    assert not label().boxes_without_masks and objects(out)["a.png"][0]["segmentation"]["counts"]
+    assert not label().boxes_without_masks
+    assert objects(out)["a.png"][0]["segmentation"] != drawn["segmentation"]
+
+
+def test_a_box_gets_no_mask_from_elsewhere(label, model, out):
+    select = model.select
+    model.select = lambda image, _: select(image, [[Point(40, 40)]])
+    label(format="yolo")
+    yolo_file(out, "a").write_text(MISSED)
+    assert label().boxes_without_masks == 1
+
+
+def test_a_box_that_is_moved_off_its_mask_gets_another(label, out):
+    label()
+    with editing(out / "annotations.json") as coco:
+        annotations_of(coco, "a.png")[0]["bbox"] = [128, 173, 54, 55]  # onto the missed ring
+    label()
+    mask = mask_of(objects(out)["a.png"][0])
+    assert mask[171:230, 126:184].sum() == mask.sum() > 500
 
 
 def test_with_tiles_a_box_is_outlined_in_its_place(label, faded, out):

@@ -22,7 +22,7 @@ from sam3_triton.workflows.label.sources import Page
 from sam3_triton.workflows.label.store import Entry
 from sam3_triton.workflows.label.summary import Summary
 from sam3_triton.workflows.label.tally import Tally
-from sam3_triton.workflows.label.things import Thing
+from sam3_triton.workflows.label.things import Thing, fits
 from sam3_triton.workflows.label.writer import Item, Writer
 from sam3_triton.workflows.label.written import File
 from sam3_triton.workflows.shapes import Size
@@ -185,8 +185,8 @@ class Export:
         outlined: dict[Thing, Thing] = {}
         for thing, mask in zip(bare, masks, strict=True):
             outlined[thing] = thing._replace(outlined=True)
-            if area := rle.area(mask):
-                outlined[thing] = thing._replace(mask=mask, area=area, outlined=True)
+            if fits(mask, thing.box, size[1]):  # people draw where the model is weak
+                outlined[thing] = thing._replace(mask=mask, area=rle.area(mask), outlined=True)
         result = replace(edit.result, things=[outlined.get(thing, thing) for thing in things])
         edit = Revision(self.history.run, "", [], result, edit.conflicts)
         self.ledger.add(entry.id, version, edit)

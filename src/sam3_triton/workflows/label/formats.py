@@ -69,7 +69,9 @@ class Coco(Writer):
         if self.dataset.format == "coco-polygons":
             masks = list(map(str.encode, self.traced(item, _coco_polygons)))
         else:
-            masks = [_coco_runs(thing.mask or "", height, width) for thing in labelled.things]
+            masks = [
+                _coco_runs(x.mask_or_box(labelled.size), height, width) for x in labelled.things
+            ]
         for index, thing, mask in zip(labelled.indexes, labelled.things, masks, strict=True):
             left, top, right, bottom = (round(side, 2) for side in thing.box)
             annotation = {
@@ -80,7 +82,7 @@ class Coco(Writer):
                 "score": round(thing.score, 6),
                 **(_CORRECTED if thing.source else {}),
             }
-            objects.append((annotation, mask if thing.mask else b"[]"))
+            objects.append((annotation, mask))
         image = {"id": item.entry.id, "file_name": name, "width": width, "height": height}
         return item, image | (_CORRECTED if labelled.corrected else {}), objects
 

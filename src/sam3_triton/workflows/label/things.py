@@ -15,6 +15,8 @@ from sam3_triton.workflows.shapes import Size
 
 Corners = tuple[float, ...]  # left, top, right, bottom
 
+_INSIDE = 0.75  # of a mask, within its box
+
 
 class Thing(NamedTuple):
     key: int  # the same in every run, and like no other in its image
@@ -38,6 +40,14 @@ class Thing(NamedTuple):
 
 def box_area(box: Corners) -> int:
     return math.ceil((box[2] - box[0]) * (box[3] - box[1]))
+
+
+def fits(mask: str, box: Corners, height: int) -> bool:
+    """Whether the mask can be that of the object in the box."""
+    left, top, right, bottom = np.rint(box).astype(int).tolist()
+    spans = Spans.from_rle(mask, height)
+    inside = spans.clipped((left - 1, top - 1, right + 1, bottom + 1)).area
+    return inside >= max(_INSIDE * spans.area, 1)
 
 
 def keys(shapes: Iterable[tuple[str, str]]) -> Iterator[int]:

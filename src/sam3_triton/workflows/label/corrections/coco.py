@@ -35,7 +35,7 @@ def read(raw: Any, source: str, line: str, names: list[str] | None = None) -> li
         images = _by_id(raw["images"], lambda entry: entry)
     objects = defaultdict(list)
     for number, entry in enumerate(raw["annotations"], 1):
-        with naming(f"{source}: annotation {number}"):
+        with naming(f"{source}: {_title(number, entry)}"):
             image = coco_key(entry["image_id"])
             if image not in images and names is None:  # in our file, it went with its image
                 raise ValueError(f"its image_id {image!r} is not listed")
@@ -78,6 +78,11 @@ def has_more(raw: dict[str, Any], names: list[str]) -> bool:
     )
 
 
+def _title(number: int, entry: Any) -> str:
+    has_id = isinstance(entry, dict) and "id" in entry
+    return f"the annotation with id {entry['id']!r:.40}" if has_id else f"annotation {number}"
+
+
 def _by_id(entries: list[Any], value: Any) -> dict[int | str, Any]:
     known = {}
     for entry in entries:
@@ -100,7 +105,7 @@ def _objects(
     check_size(None if is_stretched else stated, size)
     drawn = []
     for number, entry in entries:
-        with naming(f"annotation {number}"):
+        with naming(_title(number, entry)):
             if (category := coco_key(entry["category_id"])) not in labels:
                 raise ValueError(f"its category_id {category!r} is not listed")
             shape, given = entry.get("segmentation"), entry.get("bbox") or [None]

@@ -131,7 +131,11 @@ class SheetReading:
             return thing
         box, mask = self._extents[row], self._drawn[row].mask
         if mask and old.box and self._has_mask_of(row, old):
-            return thing._replace(box=box)
+            if old.mask and things.fits(old.mask, box, self._size[1]):
+                return thing._replace(box=box)
+            if old.mask and is_close(box, old.box, self._sheet.slack):
+                return thing
+            mask = None  # the box has left it behind
         if mask and old.box and is_close(box, old.box, self._sheet.slack):  # left as it was
             box = _extent(None, mask, self._size)
         area = rle.area(mask) if mask else things.box_area(box)
