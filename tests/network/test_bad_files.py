@@ -128,6 +128,20 @@ def test_a_pickle_that_names_foreign_code_does_not_run_it(zipped, tmp_path, monk
     assert not (tmp_path / "made").exists()
 
 
+def test_a_file_with_a_hole_in_it(tmp_path):
+    torch.save(demo_as_metas(), path := tmp_path / "sam3.pt")
+    data = bytearray(path.read_bytes())
+    start = data.index(max(demo_as_metas().values(), key=torch.numel).numpy().tobytes()[:64])
+    data[start : start + 64] = bytes(64)
+    path.write_bytes(data)
+    assert "which is damaged in" in refusal(path)
+
+
+def test_a_mistyped_name_is_given_whole(tmp_path):
+    (folder := tmp_path / "run+v2").mkdir()
+    assert f"no file or folder {folder}/a+1.ptx" in refusal(f"{folder}/a+1.ptx")
+
+
 def test_a_pickled_module_names_its_class(tmp_path):
     torch.save(torch.nn.Linear(1, 1), tmp_path / "model.pt")
     assert "names torch.nn.modules.linear.Linear," in refusal(tmp_path / "model.pt")

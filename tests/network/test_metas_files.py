@@ -153,6 +153,10 @@ def test_a_base_gives_what_a_fine_tune_lacks(pipeline, tmp_path, boxes_only, sai
     assert (model.info().checkpoint, model.info().masks) == ("demo+checkpoint.pt", True)
     assert model.info().tasks == pipeline.info().tasks
     assert_detects_alike(model, pipeline)
+    assert "suit it less well" not in said.text  # its backbone was frozen
+    name, bias = next(x for x in demo_as_metas().items() if x[0].endswith("attn.qkv.bias"))
+    torch.save({name: bias + 1}, tmp_path / "trained.pt")
+    tensors_of(f"demo+{tmp_path / 'trained.pt'}")
     assert "mask head" in said.text and "suit it less well" in said.text
 
     torch.save({"dot_prod_scoring.hs_proj.bias": torch.ones(64)}, tmp_path / "head.pt")

@@ -16,6 +16,7 @@ USUAL = ("model.safetensors", "model.safetensors.index.json")
 _ADAPTERS = ("adapter_model.safetensors", "adapter_model.bin")
 # What transformers' Trainer leaves beside the weights.
 _TRAINING_STATE = ("optimizer", "scheduler", "scaler", "rng_state", "training_args")
+MAPPED_BYTES = 100_000_000  # larger files are mapped, so overwriting one kills its reader
 
 
 @dataclass(frozen=True)
@@ -52,6 +53,10 @@ def stacked_names(name: str) -> list[str]:
     while pieces:
         paths = (Path("+".join(pieces[:n])).expanduser() for n in range(1, len(pieces) + 1))
         count = max((n for n, path in enumerate(paths, 1) if path.exists()), default=1)
+        if pieces[1:] and not (part := Path("+".join(pieces[:count])).expanduser()).exists():
+            whole = Path("+".join(pieces)).expanduser()
+            if whole.parent != part.parent and whole.parent.exists():  # a mistyped file in it
+                count = len(pieces)
         names.append("+".join(pieces[:count]))
         pieces = pieces[count:]
     return names

@@ -148,8 +148,8 @@ class Pipeline(Segmenter):
         lacking = [x for x in TASKS[task].stages if x not in self.deployment.stages]
         raise Unsupported(
             f"this model cannot {task}: it lacks {' and '.join(lacking)}. "
-            "Load a checkpoint that has their weights, such as facebook/sam3, or export and "
-            "build again from one"
+            "Load a checkpoint that has their weights, such as facebook/sam3 or "
+            "facebook/sam3+your-fine-tune, or export and build again from one"
         )
 
     def _job(self, request: Request) -> Job:

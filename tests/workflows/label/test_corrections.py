@@ -273,9 +273,14 @@ def test_a_box_stays_a_box_until_a_model_can_select(label, model, out):
     assert objects(out)["a.png"][0]["segmentation"] != drawn["segmentation"]
 
 
-def test_a_box_gets_no_mask_from_elsewhere(label, model, out):
+@pytest.mark.parametrize("fault", ["elsewhere", "a speck"])
+def test_a_box_gets_no_mask_that_does_not_fit_it(label, model, pipeline, out, fault):
     select = model.select
-    model.select = lambda image, _: select(image, [[Point(40, 40)]])
+
+    def elsewhere(image, _):
+        return select(image, [[Point(44, 47)]])
+
+    model.select = elsewhere if fault == "elsewhere" else pipeline.select  # of the faded picture
     label(format="yolo")
     yolo_file(out, "a").write_text(MISSED)
     assert label().boxes_without_masks == 1
@@ -287,7 +292,7 @@ def test_a_box_that_is_moved_off_its_mask_gets_another(label, out):
         annotations_of(coco, "a.png")[0]["bbox"] = [128, 173, 54, 55]  # onto the missed ring
     label()
     mask = mask_of(objects(out)["a.png"][0])
-    assert mask[171:230, 126:184].sum() == mask.sum() > 500
+    assert mask[173:228, 128:182].sum() > max(0.9 * mask.sum(), 500)
 
 
 def test_with_tiles_a_box_is_outlined_in_its_place(label, faded, out):

@@ -20,7 +20,7 @@ from sam3_triton.host.files import digest, short_hash
 from sam3_triton.network.config import Config, tensor_name
 from sam3_triton.network.conversion.naming import NameLayout, is_leftover
 from sam3_triton.network.conversion.places import places
-from sam3_triton.network.sources import WeightFiles
+from sam3_triton.network.sources import MAPPED_BYTES, WeightFiles
 
 log = logging.getLogger(__name__)
 
@@ -79,9 +79,11 @@ def _key(sources: Sequence[WeightFiles]) -> str:
 def _convert(sources: Sequence[WeightFiles], key: str, folder: Path) -> None:
     log.info("Converting %s into %s, once.", sources[-1].path, folder.with_name(key))
     try:
-        borrowed = _with_torch("write", sources, folder)
-        if _key(sources) != key:
-            raise CheckpointError(f"{sources[-1].path} changed while it was read: try again")
+        try:
+            borrowed = _with_torch("write", sources, folder)
+        finally:
+            if _key(sources) != key:
+                raise CheckpointError(f"{sources[-1].path} changed while it was read: try again")
         record = {"format": FORMAT, "sources": [x.path.name for x in sources], "borrowed": borrowed}
         (folder / RECORD).write_text(json.dumps(record))
     except BaseException:
@@ -89,11 +91,12 @@ def _convert(sources: Sequence[WeightFiles], key: str, folder: Path) -> None:
         raise
 
 
-def _with_torch(function: str, *arguments: object) -> object:
+def _with_torch(function: str, sources: Sequence[WeightFiles], *more: object) -> object:
     """A supervisor, which lives long, is kept free of torch."""
-    if "torch" in sys.modules:
-        return _call(function, *arguments)
-    return run_in_child("converting the checkpoint", _call, function, *arguments)
+    small = all(path.stat().st_size <= MAPPED_BYTES for x in sources for path in x.files)
+    if small and "torch" in sys.modules:
+        return _call(function, sources, *more)
+    return run_in_child("converting the checkpoint", _call, function, sources, *more)
 
 
 def _call(function: str, *arguments: object) -> object:

@@ -3,6 +3,7 @@
 import pickle
 import re
 import warnings
+import zipfile
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -13,10 +14,11 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from sam3_triton.errors import CheckpointError
+from sam3_triton.network.sources import MAPPED_BYTES
 
 _CONTAINERS = ("model", "state_dict", "model_state_dict", "module")
 _ZIP, _PICKLE = b"PK\3\4", b"\x80"
-_AGAIN = "Copy or download it again"
+_AGAIN = "If nothing is still writing it, copy or download it again"
 # Trainers keep their metrics and arguments in these. No tensor needs them, so none is built.
 _PASSED_OVER = (
     *(f"numpy.{x}core.multiarray.{name}" for x in ("", "_") for name in ("scalar", "_reconstruct")),
@@ -46,7 +48,11 @@ def read_tensors(path: Path) -> dict[str, Tensor]:
                 f"cannot read {path}, which is cut off or damaged ({error}). {_AGAIN}"
             ) from None
     if start.startswith((_ZIP, _PICKLE)):
-        return _weights(_unpickle(path, start.startswith(_ZIP)), path)
+        zipped = start.startswith(_ZIP)
+        content = _unpickle(path, zipped and path.stat().st_size > MAPPED_BYTES)
+        if zipped:
+            _check_sums(path)
+        return _weights(content, path)
     if start.startswith(b"version https://git-lfs"):
         raise CheckpointError(f"{path} is only a pointer to the weights: run `git lfs pull`")
     what = "is neither a PyTorch file nor safetensors" if start else "is empty"
@@ -73,6 +79,17 @@ def _unpickle(path: Path, mapped: bool) -> Any:
             f"cannot read {path}, which is cut off, damaged or not a PyTorch file of weights. "
             + _AGAIN
         ) from None
+
+
+def _check_sums(path: Path) -> None:
+    """PyTorch writes checksums, and never reads them. It writes zeros if it is told not to."""
+    try:
+        with zipfile.ZipFile(path) as archive:
+            damaged = any(entry.CRC for entry in archive.infolist()) and archive.testzip()
+    except (zipfile.BadZipFile, EOFError):
+        damaged = "its index"
+    if damaged:
+        raise CheckpointError(f"cannot read {path}, which is damaged in {damaged}. {_AGAIN}")
 
 
 def _weights(content: Any, path: Path) -> dict[str, Tensor]:

@@ -90,7 +90,21 @@ class Stack:
         top = self._contents[latest["backbone"]]
         wrapped = _TRACKER if top.source.tracker_alone else ("detector", "mask head")
         unknown = parts - set(wrapped if top.source.adapter else ())
-        return [x for x in latest if x in unknown and latest[x] < latest["backbone"]]
+        under = [x for x in latest if x in unknown and latest[x] < latest["backbone"]]
+        return under if under and self._changes_backbone() else []
+
+    def _changes_backbone(self) -> bool:
+        """A trainer saves a frozen one too."""
+        for name in (x.name for x in places(self.config) if x.part == "backbone"):
+            tensor = None
+            for contents, own in self._layers:
+                before, tensor = (
+                    tensor,
+                    contents.apply(own[name], tensor) if name in own else tensor,
+                )
+                if before is not None and tensor is not None and not torch.equal(before, tensor):
+                    return True
+        return False
 
     def tensor(self, name: str) -> Tensor:
         tensor = None

@@ -61,7 +61,12 @@ class Supervisor:
         while not stopping():
             triton = self._start(command)
             health = Health(
-                triton, self._pulses, command.http_port, self._options.api_key, hang_timeout
+                triton,
+                self._pulses,
+                command.http_port,
+                self._options.api_key,
+                hang_timeout,
+                command.masks,
             )
             ready_at = None
             while not (fault := health.check()) and not stopping():

@@ -35,6 +35,7 @@ class Command:
     environment: dict[str, str] = field(repr=False)
     http_port: int  # private, on loopback
     metrics_port: int
+    masks: bool = True  # whether its model gives any
 
 
 def triton_command(
@@ -88,7 +89,7 @@ def triton_command(
         arguments.append(f"--backend-config=tensorrt,plugins={';'.join(deployment.plugins)}")
     if triton.knows_flag(_CLIENT_SHM):  # off by default from 26.04; the admin key guards it
         arguments.append(f"{_CLIENT_SHM}=true")
-    return Command(arguments, environment, *private_ports)
+    return Command(arguments, environment, *private_ports, deployment.spec.masks)
 
 
 def make_scratch() -> Path:

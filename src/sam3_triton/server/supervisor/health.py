@@ -34,19 +34,19 @@ _BUSY_SHARE = 0.03  # of one core
 class Probe:
     """A real inference, on a thread of its own."""
 
-    def __init__(self, transport: HttpTransport) -> None:
+    def __init__(self, transport: HttpTransport, masks: bool = True) -> None:
         self.error: Exception | None = None
         self.seconds: float | None = None  # set when it has finished
-        self._transport = transport
+        self._transport, self._masks = transport, masks
         threading.Thread(target=self._run, daemon=True).start()
 
     def _run(self) -> None:
         started = time.monotonic()
         picture = io.BytesIO()
         Image.new("RGB", (16, 16), "grey").save(picture, "JPEG")
-        request = DetectRequest.of(picture.getvalue(), "object", use_cache=False)
-        call = self._transport.ask(compact.encode_request(request), PROBE_ID)
+        request = DetectRequest.of(picture.getvalue(), "object", masks=self._masks, use_cache=False)
         try:
+            call = self._transport.ask(compact.encode_request(request), PROBE_ID)
             self._transport.run(call, 1e6)
         except Exception as error:
             self.error = error
@@ -64,12 +64,14 @@ class Health:
         http_port: int,
         api_key: str | None,
         hang_timeout: float,
+        masks: bool = True,
     ) -> None:
         self.ready = False
         self.has_worked = False
         self._triton, self._folder, self._hang_timeout = triton, folder, hang_timeout
         address = Address.parse(f"http://{LOOPBACK}:{http_port}")
         self._transport = HttpTransport(address, api_key=api_key)
+        self._masks = masks  # whether the model has them to give
         self._stubs: list[psutil.Process] = []
         self._probe: Probe | None = None
         self._probed_at = self._next_probe = 0.0
@@ -133,7 +135,7 @@ class Health:
             failing = any(pulse.failures for pulse in pulses.values())
             doubtful = failing or self._failed_probes or not self.has_worked
             if quiet or (doubtful and now > self._probed_at + _RETRY_SECONDS):
-                self._probe = Probe(self._transport)
+                self._probe = Probe(self._transport, self._masks)
         elif probe.seconds is not None:
             self._probe, self._probed_at = None, now
             # A slow model, as on a CPU, is asked less often. The first answer includes warm-up.

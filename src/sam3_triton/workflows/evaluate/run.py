@@ -202,7 +202,8 @@ def _evaluation(
         )
     for side, objects in (("true", wanted), ("predicted", found)):
         if bare := sum(o.counts is None for o in objects):
-            warnings.append(f"No mask AP, since {bare:,} of the {side} objects have no mask")
+            how_many = f"{bare:,} of " * (bare < len(objects))
+            warnings.append(f"No mask AP, since {how_many}the {side} objects have no mask")
     overall, by_class = score(images, wanted, found, list(chosen), per_image, floor)
     return Evaluation(len(images), overall, by_class, warnings, skipped, ignored)
 

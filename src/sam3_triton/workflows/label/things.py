@@ -9,13 +9,14 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from sam3_triton.detections import Detections
+from sam3_triton.detections import Detections, box_iou
 from sam3_triton.masks.spans import Spans
 from sam3_triton.workflows.shapes import Size
 
 Corners = tuple[float, ...]  # left, top, right, bottom
 
 _INSIDE = 0.75  # of a mask, within its box
+_SPANNING = 0.25  # IoU of the box and the mask's bounds, below which that is a speck
 
 
 class Thing(NamedTuple):
@@ -47,7 +48,9 @@ def fits(mask: str, box: Corners, height: int) -> bool:
     left, top, right, bottom = np.rint(box).astype(int).tolist()
     spans = Spans.from_rle(mask, height)
     inside = spans.clipped((left - 1, top - 1, right + 1, bottom + 1)).area
-    return inside >= max(_INSIDE * spans.area, 1)
+    if (bounds := spans.bounds) is None or inside < _INSIDE * spans.area:
+        return False
+    return bool(box_iou(np.array([bounds]), np.array([box]))[0, 0] >= _SPANNING)
 
 
 def keys(shapes: Iterable[tuple[str, str]]) -> Iterator[int]:
