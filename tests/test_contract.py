@@ -15,12 +15,14 @@ from support.servers import serve
 
 from sam3_triton import demo, images
 from sam3_triton.contract import DETECTOR, VISION
-from sam3_triton.network.checkpoint import LINEAGE, Checkpoint
+from sam3_triton.network.checkpoint import LINEAGE
 from sam3_triton.pipeline.preprocess import to_model_input
 
 TOY = ROOT / "tests/support/toy"
 WITH_TOY = {"PYTHONPATH": os.pathsep.join(filter(None, [str(TOY), os.environ.get("PYTHONPATH")]))}
 SCALE = 7.0
+_FINGERPRINT = """import sys; from sam3_triton.network.checkpoint import Checkpoint
+print(Checkpoint.open(sys.argv[1]).spec.fingerprint)"""  # here, its tensor would be unknown
 
 
 def python(*arguments):
@@ -37,7 +39,8 @@ def test_they_export_serve_and_cross_the_wire(pipeline, tmp_path):
     detector = {name: x for name, x in load_file(weights).items() if "tracker" not in name}
     save_file(detector | {"meter.scale": torch.tensor([SCALE])}, weights, {"format": "pt"})
     # The detector is the demo's, so its graphs are copied from the cache.
-    same = {Checkpoint.open(weights.parent).spec.fingerprint: exported().spec.fingerprint}
+    own = python("-c", _FINGERPRINT, weights.parent).decode().strip()
+    same = {own: exported().spec.fingerprint}
     (weights.parent / LINEAGE).write_text(json.dumps(same))
     export = tmp_path / "export"
     flags = (f"--checkpoint={weights.parent}", "--device=cpu", f"--output-dir={export}")

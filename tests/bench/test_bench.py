@@ -206,7 +206,7 @@ def test_bad_input_is_refused_before_anything_starts(flags, cause):
 def test_the_baselines_checkpoint_is_opened_before_the_server_is_timed(server, monkeypatch):
     monkeypatch.setattr(suite, "_measure", lambda *_: pytest.fail("timed first"))
     done = sam3("bench", "--url", server.grpc, "--checkpoint", "./nope")
-    assert (done.code, "nope is not a folder" in done.err) == (1, True)
+    assert (done.code, "no file or folder ./nope" in done.err) == (1, True)
 
 
 def test_the_slowest_requests_keep_their_own_stages(monkeypatch):

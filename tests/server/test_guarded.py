@@ -61,7 +61,7 @@ def test_the_key_and_the_authority_come_from_the_environment(url, certificate, m
 @pytest.mark.parametrize(("key", "words"), [(None, "needs an API key"), (KEY[:-1], "refused")])
 def test_a_wrong_key_is_never_retried(url, certificate, key, words, monkeypatch):
     with Client(url, api_key=key, ca_file=certificate[0]) as client:
-        monkeypatch.setattr("sam3_triton.client._Attempts.pause_after", pytest.fail)
+        monkeypatch.setattr("sam3_triton.attempts.Attempts.pause_after", pytest.fail)
         for call in (client.info, lambda: client.segment(SCENE, "circle")):
             with pytest.raises(AuthenticationError, match=words):
                 call()

@@ -99,7 +99,7 @@ def test_plain_tensors(server, wanted):
     for wrong, cause in [
         ({"task": np.array([b"detect"], object)}, "detect takes no object_"),
         ({"image_id": np.array([b"0" * 32], object)}, r"\[unknown_image]"),
-        ({"object_box_indexes": np.int32([3])}, "object 2 has only negative clicks"),
+        ({"object_box_indexes": np.int32([2])}, "object 2 has only negative clicks"),
         ({"object_box_indexes": np.int32([2**31 - 1])}, "the limit is 256"),
         ({"object_point_indexes": np.int32([-1])}, "count from 0"),
         ({"object_point_labels": np.int32([2])}, "use 1 .positive."),

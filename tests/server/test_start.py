@@ -73,7 +73,7 @@ def test_port_in_use(refusal, flag):
         ("--tls-cert=cert.pem", "needs both"),
         (f"--tls-cert={SCENE} --tls-key={SCENE}", "must be a PEM certificate"),
         ("--cuda-shared-memory --device=cpu", "needs a model that runs on a GPU"),
-        ("--checkpoint=./nowhere", "is not a folder"),
+        ("--checkpoint=./nowhere", "no file or folder ./nowhere"),
     ],
 )
 def test_bad_flags(refusal, flags, words):

@@ -4,6 +4,7 @@ import io
 from concurrent.futures import ThreadPoolExecutor
 from itertools import cycle, islice
 
+import numpy as np
 import psutil
 import pytest
 from PIL import Image
@@ -59,11 +60,13 @@ def test_memory_is_flat_while_objects_come_and_go(whole):
         Client(whole.grpc, timeout=400) as client,
         client.track(["square", "ring"], **options) as stream,
     ):
-        measured, last_id = {}, 0
+        samples, last_id = [], 0
         for number, found in enumerate(stream.steps(steps), 1):
             last_id = max([last_id, *found.ids])
-            if number in (1000, 10_000):
-                measured[number] = sizes()
+            if number % 10 == 5 and not 1000 < number < 9800:
+                samples.append(sizes())
+    # Spare memory is given back every 200 frames, so each figure is the peak of such a round.
+    measured = {1000: np.max(samples[80:100], 0), 10_000: np.max(samples[100:], 0)}
     print(f"MB of the client, Triton, the tracker and its GPU: {measured}; {last_id} tracks")
     assert last_id >= 300 and metric(whole, "sam3_restarts") == 0
     assert all(late - early <= 20 for early, late in zip(*measured.values(), strict=True))

@@ -25,7 +25,9 @@ from sam3_triton.server.models.reception import Reception
 from sam3_triton.server.models.replies import Arrival
 
 log = logging.getLogger(__name__)
-_WORKERS = {"cuda": 3, "cpu": 2}  # one frame is decoded and seen while others are tracked
+# One frame is decoded and seen while another is tracked. A third thread would seldom run, and
+# would take its own share of the GPU's memory whenever it first did.
+_WORKERS = 2
 _SWEEP_SECONDS = 1.0
 
 
@@ -34,7 +36,7 @@ class TrackerModel:
         self._reception = reception = Reception(arguments)
         self._settings, self._replies = reception.settings, reception.replies
         on_start = partial(instance.select, reception.device)
-        self._workers = Workers(_WORKERS[reception.device.type], on_start)
+        self._workers = Workers(_WORKERS, on_start)
         self._heap, self._stopping = instance.Heap(), threading.Event()
         self._pipeline: Pipeline | None = None
 
