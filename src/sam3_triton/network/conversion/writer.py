@@ -96,14 +96,12 @@ class Stack:
     def _changes_backbone(self) -> bool:
         """A trainer saves a frozen one too."""
         for name in (x.name for x in places(self.config) if x.part == "backbone"):
-            tensor = None
-            for contents, own in self._layers:
-                before, tensor = (
-                    tensor,
-                    contents.apply(own[name], tensor) if name in own else tensor,
-                )
-                if before is not None and tensor is not None and not torch.equal(before, tensor):
+            before: Tensor | None = None
+            for contents, own in (layer for layer in self._layers if name in layer[1]):
+                after = contents.apply(own[name], before)
+                if before is not None and after is not None and not torch.equal(before, after):
                     return True
+                before = after
         return False
 
     def tensor(self, name: str) -> Tensor:

@@ -47,10 +47,16 @@ class Track:
 
     def resumed(self, record: Sequence[int]) -> "Track":
         age, unmatched, sightings, gone, older, doubled = record
-        counts = {"age": age, "unmatched": unmatched, "sightings": sightings, "gone_frames": gone}
         return replace(
-            self, on_trial=True, gone_at=self.born_at, doubled={older: doubled}, **counts
-        )  # type: ignore[arg-type]
+            self,
+            on_trial=True,
+            age=age,
+            unmatched=unmatched,
+            sightings=sightings,
+            gone_frames=gone,
+            gone_at=self.born_at,
+            doubled={older: doubled},
+        )
 
 
 class Sightings(NamedTuple):
