@@ -34,6 +34,7 @@ def ask(*flags):
         return json.loads(python(TOY / "toy_client.py", server.grpc, SCENE)), server.log()
 
 
+@pytest.mark.slow
 def test_they_export_serve_and_cross_the_wire(pipeline, tmp_path):
     weights = shutil.copytree(demo.CHECKPOINT, tmp_path / "weights") / "model.safetensors"
     detector = {name: x for name, x in load_file(weights).items() if "tracker" not in name}

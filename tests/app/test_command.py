@@ -16,6 +16,7 @@ pytest.importorskip("gradio")
 psutil = pytest.importorskip("psutil")
 
 
+@pytest.mark.slow
 def test_the_app_starts_and_stops_a_server_of_its_own():
     with socket.create_server(("127.0.0.1", 0)) as spare:
         port = spare.getsockname()[1]

@@ -153,6 +153,7 @@ def test_bf16_at_another_size_exports_and_builds(sam3, own_export, tmp_path):
     assert sam3("build", "--onnx", own_export, "--output-dir", tmp_path).out.startswith("bf16")
 
 
+@pytest.mark.slow
 def test_the_whole_model_answers_as_the_pipeline_does_and_builds(sam3, pipeline, tmp_path):
     options = ("--whole", "--prompt", "circle, red square,", "--max-objects", 12)
     can_build = find_spec("tensorrt_rtx_bindings") is not None

@@ -170,6 +170,7 @@ def test_a_damaged_file_is_flagged_or_decoded_as_pillow_does(decode, channels, o
     assert 20 < decoded < 380
 
 
+@pytest.mark.slow
 def test_a_long_run_of_erased_bytes_is_flagged(decode):
     # Were each thread to look for data up to the run's end, this would take minutes on a CPU.
     data = saved(picture(200, 120))
@@ -182,7 +183,9 @@ def with_rounds(rounds, monkeypatch, folder):
     monkeypatch.setattr(jpeg, "ENTROPY", CpuProgram(hasty, folder) if on_cpu else hasty)
 
 
-@pytest.mark.parametrize("subsampling", [0, 1, 2])
+@pytest.mark.parametrize(
+    "subsampling", [*(pytest.param(n, marks=pytest.mark.slow) for n in (0, 1)), 2]
+)
 def test_flat_areas_take_few_rounds(decode, subsampling, monkeypatch, tmp_path):
     with_rounds(80, monkeypatch, tmp_path)
     for bars in ((1000, 0), (0, 1000)):

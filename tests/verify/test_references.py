@@ -54,7 +54,7 @@ def test_without_transformers_our_own_modules_are_the_reference(quick, monkeypat
 @pytest.mark.parametrize(
     ("stage", "output", "factor", "measure"),
     [
-        ("click-neck", "click_feat_2", 0.3, "score difference"),
+        pytest.param("click-neck", "click_feat_2", 0.3, "score difference", marks=pytest.mark.slow),
         ("click-decoder", "click_masks", -1, "mask IoU"),
     ],
 )

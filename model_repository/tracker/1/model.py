@@ -3,14 +3,17 @@
 
 class TritonPythonModel:
     def initialize(self, arguments):
-        self._arguments, self._tracker = arguments, None
+        self._arguments, self._model = arguments, None
 
     def execute(self, requests):
-        from sam3_triton.server.models.tracker import TrackerModel
+        if self._model is None:
+            from sam3_triton.server.models import tracker
 
-        self._tracker = self._tracker or TrackerModel(self._arguments)
-        self._tracker.execute(requests)
+            model = tracker.TritonPythonModel()
+            model.initialize(self._arguments)
+            self._model = model
+        return self._model.execute(requests)
 
     def finalize(self):
-        if self._tracker:
-            self._tracker.finalize()
+        if hasattr(self._model, "finalize"):
+            self._model.finalize()

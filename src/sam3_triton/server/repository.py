@@ -10,7 +10,7 @@ from pathlib import Path
 
 from sam3_triton.artifacts import configs
 from sam3_triton.artifacts.configs import Signature
-from sam3_triton.contract import PIPELINE, STAGES, TRACK, TRACKER, ModelSpec
+from sam3_triton.contract import PIPELINE, STAGES, TRACK, TRACKER, TRACKING, ModelSpec
 from sam3_triton.deployment import Deployment
 from sam3_triton.errors import InvalidInput
 from sam3_triton.host.cache import build_once, cache_dir
@@ -27,22 +27,25 @@ from sam3_triton.server.models.{module} import TritonPythonModel
 
 __all__ = ["TritonPythonModel"]
 '''
-_TRACKER = '''"""Written by sam3-triton. Nothing loads until the first stream."""
+_LAZY_MODEL = '''"""Written by sam3-triton. Nothing loads until the first stream."""
 
 
 class TritonPythonModel:
     def initialize(self, arguments):
-        self._arguments, self._tracker = arguments, None
+        self._arguments, self._model = arguments, None
 
     def execute(self, requests):
-        from sam3_triton.server.models.tracker import TrackerModel
+        if self._model is None:
+            from sam3_triton.server.models import {module}
 
-        self._tracker = self._tracker or TrackerModel(self._arguments)
-        self._tracker.execute(requests)
+            model = {module}.TritonPythonModel()
+            model.initialize(self._arguments)
+            self._model = model
+        return self._model.execute(requests)
 
     def finalize(self):
-        if self._tracker:
-            self._tracker.finalize()
+        if hasattr(self._model, "finalize"):
+            self._model.finalize()
 '''
 # Triton runs a model's own stub if it has one. Ours gives back the GPUs that tritonserver
 # itself may not see, then becomes the real stub, which ignores PYTHONPATH. That one imports
@@ -138,8 +141,8 @@ def _texts(
     for name, config in (stages | fronts).items():
         texts[f"{name}/config.pbtxt"] = configs.to_text(config)
         if config.backend == "python":
-            code = _MODEL.format(module="pipeline" if name == PIPELINE else "stage")
-            texts[f"{name}/1/model.py"] = _TRACKER if name == TRACKER else code
+            code = _LAZY_MODEL if name in (TRACKER, *TRACKING) else _MODEL
+            texts[f"{name}/1/model.py"] = code.format(module=name if name in fronts else "stage")
             texts[f"{name}/1/{settings.FILE}"] = told.to_json()
     return texts
 

@@ -36,13 +36,13 @@ NO_OBJECT = -1024.0
 _STEP = 0.02  # of the picture's width, from one frame to the next
 
 
-class Clip(NamedTuple):
+class TrialClip(NamedTuple):
     frames: list[Image.Image]
     seed: Seed  # the first object
     objects: tuple[Hints, ...]  # the others: a click, and a box
 
     @classmethod
-    def of(cls, sample: Sample) -> "Clip":
+    def of(cls, sample: Sample) -> "TrialClip":
         image, box = sample.image, sample.boxes[4]
         step = round(_STEP * image.width)
         frames = [ImageChops.offset(image, n * step, n * step // 2) for n in range(FRAMES)]
@@ -72,7 +72,7 @@ class Rehearsal:
         neck: Callable[[Image.Image], Tensors],
     ) -> None:
         """`first` is what `neck` gives for the sample's picture."""
-        self._runner, self._rules, self._sample, clip = runner, rules, sample, Clip.of(sample)
+        self._runner, self._rules, self._sample, clip = runner, rules, sample, TrialClip.of(sample)
         self._features, self._side = first, first["click_feat_0"].shape[-1]
         seed = seed_logits(clip.seed, *sample.image.size, self._side)[None]
         self._pasts = [

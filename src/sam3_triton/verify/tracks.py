@@ -12,7 +12,7 @@ from sam3_triton.prompts import BOX_LABEL
 from sam3_triton.request import Segmenter
 from sam3_triton.streams import Step
 from sam3_triton.verify.checks import guarded
-from sam3_triton.verify.clip import NO_OBJECT, Clip, tidied
+from sam3_triton.verify.clip import NO_OBJECT, TrialClip, tidied
 from sam3_triton.verify.distances import leeway, overlaps_between
 from sam3_triton.verify.reference import Tensors
 from sam3_triton.verify.report import TRACKS, Bounds, Check
@@ -33,7 +33,7 @@ def _check(
     segmenter: Segmenter, sample: Sample, answers: Sequence[Tensors], bounds: Bounds
 ) -> list[Check]:
     """An object is compared until a choice that was nearly tied has fallen the other way."""
-    frames, figures = _follow(segmenter, Clip.of(sample)), []
+    frames, figures = _follow(segmenter, TrialClip.of(sample)), []
     for row in range(len(answers[0]["chosen"])):
         for number, (found, answer) in enumerate(zip(frames, answers, strict=True)):
             if row == number == 0:  # the seed itself
@@ -48,7 +48,7 @@ def _check(
     return mask_checks(TRACKS, sample.name, figures, bounds)
 
 
-def _follow(segmenter: Segmenter, clip: Clip) -> list[Detections]:
+def _follow(segmenter: Segmenter, clip: TrialClip) -> list[Detections]:
     (first, *others), ones = clip.frames, np.ones(1, np.float32)
     seeds = Detections(
         *first.size,

@@ -163,6 +163,7 @@ def fragile_split():
         yield server
 
 
+@pytest.mark.slow
 def test_a_stage_that_works_while_every_stub_sleeps_is_no_hang(fragile_split):
     """As a plan does, on the GPU."""
     held = Path(triton_process(fragile_split).environ()["HELD_REQUESTS"])

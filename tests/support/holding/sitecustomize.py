@@ -5,4 +5,4 @@ import sys
 if "serve" in sys.orig_argv:
     from sam3_triton.server import repository
 
-    repository._PATH += "import held_requests\n"
+    repository._MODEL += "import held_requests\n"

@@ -34,7 +34,13 @@ def photographs(tmp_path_factory):
     return folder
 
 
-@pytest.mark.parametrize("flags", ["", "--overlays", "--overlays --format yolo-seg"])
+@pytest.mark.parametrize(
+    "flags",
+    [
+        *(pytest.param(x, marks=pytest.mark.slow) for x in ("", "--overlays")),
+        "--overlays --format yolo-seg",
+    ],
+)
 def test_large_photographs_take_under_400_mb(server, photographs, out, flags):
     command = ["label", photographs, "--prompt", ",".join(SHAPES), "--url", server.grpc]
     printed = subprocess.check_output(

@@ -20,7 +20,7 @@ from support.commands import DEMO, sam3
 from sam3_triton import Box, InvalidInput, Sam3Error, ServerUnavailable
 from sam3_triton.detections import box_iou
 from sam3_triton.masks import rle
-from sam3_triton.workflows.video import Sampling, annotate, track
+from sam3_triton.workflows.video import Sampling, annotate, redaction, track
 
 PHRASES = PROMPT.split(",")
 
@@ -175,7 +175,10 @@ def test_blur_leaks_neither_on_a_missed_frame_nor_between_strides(
 
 
 @pytest.mark.parametrize("how", [{}, {"tracker": "boxes"}, {"blur": True}])
-def test_a_failure_half_way_leaves_a_playable_video(pipeline, short, tmp_path, how):
+def test_a_failure_half_way_leaves_a_playable_video(pipeline, short, tmp_path, how, monkeypatch):
+    monkeypatch.setattr(redaction, "LOOK_BACK", 0)
+    monkeypatch.setattr(redaction, "_FEWEST_AHEAD", 1)  # so only the last frame is in doubt
+
     def fail(call, found):
         if call == 4:
             raise ServerUnavailable("gone")
@@ -185,7 +188,7 @@ def test_a_failure_half_way_leaves_a_playable_video(pipeline, short, tmp_path, h
         sampling = Sampling(concurrency=1)
         failing = Meddling(pipeline, fail)
         annotate(failing, short, "square", sampling, output=tmp_path / "out.mp4", **how)
-    assert len(read_clip(tmp_path / "out.mp4")[0]) == 3
+    assert len(read_clip(tmp_path / "out.mp4")[0]) == 3 - ("blur" in how)
 
 
 def test_a_failure_at_once_leaves_old_results_alone(pipeline, short, tmp_path):

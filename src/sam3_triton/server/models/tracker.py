@@ -31,8 +31,8 @@ _WORKERS = 2
 _SWEEP_SECONDS = 1.0
 
 
-class TrackerModel:
-    def __init__(self, arguments: Mapping[str, str]) -> None:
+class TritonPythonModel:
+    def initialize(self, arguments: Mapping[str, str]) -> None:
         self._reception = reception = Reception(arguments)
         self._settings, self._replies = reception.settings, reception.replies
         on_start = partial(instance.select, reception.device)
