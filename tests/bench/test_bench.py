@@ -20,6 +20,7 @@ from sam3_triton.bench.workload import UNCACHED, Workload
 FEW = ("--requests", 2, "--seconds", 0.1, "--clients", 2)
 
 
+@pytest.mark.slow
 def test_the_baseline_does_the_same_job_as_we_do(pipeline):
     baseline = Baseline("fp32", demo.CHECKPOINT, 252, "cpu")
     (scores, _, masks), _ = baseline.segment(SCENE.read_bytes(), "circle")

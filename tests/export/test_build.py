@@ -108,6 +108,7 @@ def test_published_files_build_but_for_the_plugin_that_rtx_lacks(sam3, tmp_path)
         assert_config_fits(stage_config(deployment, stage), source / f"{stage}.onnx", exact=False)
 
 
+@pytest.mark.slow
 def test_what_is_current_is_skipped_even_with_an_empty_cache(sam3, own_build, monkeypatch):
     monkeypatch.setenv("SAM3_CACHE", str(own_build.parent / "empty"))
     before = [path.stat().st_mtime_ns for path in own_build.glob("*/1/model.plan")]
@@ -208,6 +209,7 @@ def test_a_damaged_plan_of_the_tracker_leaves_the_other_tasks(own_build, pretend
     assert materials.materialise(ModelOptions(str(own_build))).tasks == ("detect", "select")
 
 
+@pytest.mark.slow
 def test_the_folder_gets_what_the_gate_settles_on(sam3, tmp_path, pretend_gpu, monkeypatch):
     def judge(model):
         failed = TEXT if model.precisions[TEXT] != right else None
@@ -227,6 +229,7 @@ def test_the_folder_gets_what_the_gate_settles_on(sam3, tmp_path, pretend_gpu, m
 
 
 @pytest.mark.parametrize("whole", [False, True])
+@pytest.mark.slow
 def test_plans_without_weights_are_not_delivered_if_the_gate_fails(
     sam3, tmp_path, pretend_gpu, monkeypatch, whole
 ):

@@ -183,9 +183,8 @@ def with_rounds(rounds, monkeypatch, folder):
     monkeypatch.setattr(jpeg, "ENTROPY", CpuProgram(hasty, folder) if on_cpu else hasty)
 
 
-@pytest.mark.parametrize(
-    "subsampling", [*(pytest.param(n, marks=pytest.mark.slow) for n in (0, 1)), 2]
-)
+@pytest.mark.parametrize("subsampling", [0, 1, 2])
+@pytest.mark.slow
 def test_flat_areas_take_few_rounds(decode, subsampling, monkeypatch, tmp_path):
     with_rounds(80, monkeypatch, tmp_path)
     for bars in ((1000, 0), (0, 1000)):

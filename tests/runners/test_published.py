@@ -69,6 +69,7 @@ def test_types_and_sizes_come_from_the_files():
     assert (len(graph.input), len(graph.output)) == (6, 4)
 
 
+@pytest.mark.slow
 def test_triton_serves_them_correctly(direct):
     flags = ("--checkpoint", str(published_folder()), "--device", "cpu", "--no-gate")
     with serve(*flags) as server, Client(server.grpc) as client:

@@ -1,5 +1,6 @@
 """A runtime that the real Triton cannot load."""
 
+import pytest
 from support.exports import export_folder
 from support.scenes import SCENE
 from support.servers import holdable
@@ -9,6 +10,7 @@ from sam3_triton import Client
 FLAGS = ("--checkpoint=demo", "--device=cpu", "--runtime=onnx", "--no-gate")
 
 
+@pytest.mark.slow
 def test_a_stage_that_will_not_load_steps_down_and_is_not_tried_on_the_next_start(tmp_path):
     cache = tmp_path / "own cache"
     cache.mkdir()

@@ -69,6 +69,7 @@ def test_a_stage_that_raises_fails_but_lack_of_memory_is_no_verdict(pipeline, qu
         with_fault(pipeline, VISION, "fpn_feat_0", exhaust)
 
 
+@pytest.mark.slow
 def test_without_weights_a_dead_stage_and_a_batch_fault_still_fail(pipeline, quick):
     dead = with_fault(pipeline, DECODER, "pred_logits", lambda x: x * 0 - 9, weights="")
     assert (DECODER, "two inputs") in failed(dead)

@@ -46,6 +46,7 @@ def changed_demo(folder, change):
     return folder
 
 
+@pytest.mark.slow
 def test_the_table_on_the_users_own_image(verify, tmp_path):
     image = shutil.copy(SCENE, tmp_path / "[red]a.png")
     code, out, _ = verify(image, "--prompt", "ring,circle", "--checkpoint", "demo", *ON_CPU)
@@ -81,6 +82,7 @@ def test_a_server_whose_weights_are_not_here_is_unverified(verify, server, monke
     assert code == 3 and "UNVERIFIED" in out and "--reference" in out
 
 
+@pytest.mark.slow
 def test_a_split_server_with_other_weights_fails_at_the_stage_that_differs(
     verify, split_server, tmp_path
 ):

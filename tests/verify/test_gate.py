@@ -91,6 +91,7 @@ def test_a_faulty_stage_steps_down_to_fp32(
     assert f"STEPPING DOWN to fp32 for {stage}" in said.text  # on every start
 
 
+@pytest.mark.slow
 def test_a_stage_that_is_wrong_in_fp32_too_steps_down_to_torch(quick, said, monkeypatch, tmp_path):
     spoil(monkeypatch, tmp_path, GEOMETRY, "geometry_features", 0.5, ("fp16", "fp32"))
     model = gate.prepare(HALF)

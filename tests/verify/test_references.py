@@ -38,6 +38,7 @@ def folder(exported, tmp_path):
     return shutil.copytree(exported, tmp_path / "my export")
 
 
+@pytest.mark.slow
 def test_without_transformers_our_own_modules_are_the_reference(quick, monkeypatch, tmp_path):
     monkeypatch.setattr(compare, "from_reference", expected.from_reference)
     monkeypatch.setitem(sys.modules, "transformers", None)
@@ -89,6 +90,7 @@ def test_an_export_is_verified_by_the_answers_that_it_carries(verify, folder):
         (DECODER, "pred_boxes", 0.9, "box difference"),
     ],
 )
+@pytest.mark.slow
 def test_stored_answers_catch_what_sanity_checks_let_through(
     verify, folder, stage, output, factor, measure
 ):

@@ -174,5 +174,6 @@ def test_a_stage_that_works_while_every_stub_sleeps_is_no_hang(fragile_split):
     assert metric(fragile_split, "sam3_restarts") == 0
 
 
+@pytest.mark.slow
 def test_sigterm_drains_a_split_server(fragile_split):
     assert_drains(fragile_split)

@@ -37,10 +37,12 @@ def photographs(tmp_path_factory):
 @pytest.mark.parametrize(
     "flags",
     [
-        *(pytest.param(x, marks=pytest.mark.slow) for x in ("", "--overlays")),
+        "",
+        "--overlays",
         "--overlays --format yolo-seg",
     ],
 )
+@pytest.mark.slow
 def test_large_photographs_take_under_400_mb(server, photographs, out, flags):
     command = ["label", photographs, "--prompt", ",".join(SHAPES), "--url", server.grpc]
     printed = subprocess.check_output(
