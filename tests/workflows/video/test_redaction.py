@@ -1,5 +1,6 @@
 """What is left of the objects in the pixels of a redacted video."""
 
+import os
 import threading
 
 import numpy as np
@@ -129,6 +130,14 @@ def test_an_object_is_followed_back_from_its_first_sighting(pipeline, short, tmp
 def test_an_object_found_just_after_the_last_second_is_covered(pipeline, short, tmp_path):
     output, sampling = tmp_path / "out.mp4", Sampling(seconds=0.1)
     assert annotate(late(pipeline, 4), short, "square", sampling, output=output, fill=True).whole
+    assert filled(output, 2) == [True] * 3
+
+
+def test_a_pipe_is_looked_at_beyond_the_last_second_too(pipeline, tmp_path):
+    clip, output = write_clip(tmp_path / "in.mkv", moving(5)), tmp_path / "out.mp4"
+    os.mkfifo(pipe := tmp_path / "pipe.mkv")
+    threading.Thread(target=pipe.write_bytes, args=[clip.read_bytes()], daemon=True).start()
+    annotate(late(pipeline, 4), pipe, "square", Sampling(seconds=0.1), output=output, fill=True)
     assert filled(output, 2) == [True] * 3
 
 

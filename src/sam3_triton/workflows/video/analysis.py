@@ -2,9 +2,9 @@
 
 import threading
 from collections.abc import Iterator
-from contextlib import ExitStack, closing, suppress
+from contextlib import ExitStack, closing
 from functools import partial
-from typing import TypeVar, cast
+from typing import TypeVar
 
 from sam3_triton.errors import Sam3Error
 from sam3_triton.request import Segmenter
@@ -34,9 +34,7 @@ class Analysis:
         self.tracker = plan.tracker(segmenter)
         self._failures: list[Exception] = []
         self._frames = 0
-        self._reopen = opener = partial(
-            open_source, source, plan.sampling.fps, plan.sampling.reconnect
-        )
+        opener = partial(open_source, source, plan.sampling.fps, plan.sampling.reconnect)
         with ExitStack() as stack:
             self.video = stack.enter_context(closing(opener()))
             plan.check_at(source, self.video, stop)
@@ -74,9 +72,15 @@ class Analysis:
 
     def _read(self) -> Iterator[Frame]:
         sampling = self._plan.sampling
-        for item in self.video.read(sampling.stride, sampling.seconds, self._stop):
+        # An object that is found just after the end must be covered before it too.
+        beyond = redaction.LOOK_BACK if self._plan.redacts and not self.video.live else 0.0
+        for item in self.video.read(sampling.stride, sampling.seconds, self._stop, beyond):
             if not isinstance(item, Frame):
                 self._backlog.add(item, False)
+                continue
+            if self.video.finished:  # looked at, but not written
+                if self._plan.analyses(item):
+                    yield item
                 continue
             if not self._frames:
                 self._plan.check_hints(item)
@@ -84,21 +88,6 @@ class Analysis:
             self._backlog.add(item, analysed := self._plan.analyses(item))
             if analysed:
                 yield item
-        if self._plan.redacts and sampling.seconds and self.video.finished and not self.video.live:
-            yield from self._beyond(sampling.seconds)
-
-    def _beyond(self, end: float) -> Iterator[Frame]:
-        """Frames that are not written. An object found in them is covered before the end too."""
-        if not self.video.repeatable:
-            self.video.warnings.append(
-                "a pipe cannot be read ahead, so review the last 2 seconds for objects that enter"
-            )
-            return
-        with suppress(Sam3Error), closing(self._reopen()) as again:
-            for item in again.read(1, end + redaction.LOOK_BACK, threading.Event()):
-                past = isinstance(item, Frame) and item.index >= self._frames
-                if past and self._plan.analyses(frame := cast(Frame, item)):
-                    yield frame
 
     def _redacted(self, moments: Iterator[Moment]) -> Iterator[Moment]:
         segmenter, plan = self._segmenter, self._plan

@@ -102,12 +102,17 @@ class VideoSource(ABC):
         self.dropped = self.reconnections = 0
         self.finished = False  # all that was asked for has been read
 
-    def read(self, stride: int, seconds: float | None, stop: threading.Event) -> Iterator[Item]:
-        """A file's every frame and piece of sound; of a live source, only the newest frame."""
+    def read(
+        self, stride: int, seconds: float | None, stop: threading.Event, beyond: float = 0.0
+    ) -> Iterator[Item]:
+        """A file's every frame and piece of sound; of a live source, only the newest frame.
+
+        The frames of `beyond` seconds more follow, once it is `finished`.
+        """
         limit = seconds or float("inf")
         seen, heard_all, known_faults = False, self.audio is None, 0
         for item in self._items(stride, stop):
-            if stop.is_set():
+            if stop.is_set() and not (self.finished and beyond):
                 break
             if not isinstance(item, Frame):
                 heard_all = heard_all or (item.pts or 0) * item.time_base >= limit
@@ -118,7 +123,9 @@ class VideoSource(ABC):
                 yield item
             else:
                 self.finished = True
-                if heard_all or item.time >= limit + _SOUND_LAG:
+                if beyond and item.time < limit + beyond:
+                    yield item
+                elif heard_all or item.time >= limit + _SOUND_LAG:
                     break
         if self.finished:
             del self.faults[known_faults:]  # they are past the part that was asked for
