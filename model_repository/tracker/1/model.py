@@ -15,5 +15,5 @@ class TritonPythonModel:
         return self._model.execute(requests)
 
     def finalize(self):
-        if hasattr(self._model, "finalize"):
+        if self._model:
             self._model.finalize()

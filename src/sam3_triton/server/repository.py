@@ -10,7 +10,7 @@ from pathlib import Path
 
 from sam3_triton.artifacts import configs
 from sam3_triton.artifacts.configs import Signature
-from sam3_triton.contract import PIPELINE, STAGES, TRACK, TRACKER, TRACKING, ModelSpec
+from sam3_triton.contract import PIPELINE, STAGES, TRACK, TRACKER, ModelSpec
 from sam3_triton.deployment import Deployment
 from sam3_triton.errors import InvalidInput
 from sam3_triton.host.cache import build_once, cache_dir
@@ -44,7 +44,7 @@ class TritonPythonModel:
         return self._model.execute(requests)
 
     def finalize(self):
-        if hasattr(self._model, "finalize"):
+        if self._model:
             self._model.finalize()
 '''
 # Triton runs a model's own stub if it has one. Ours gives back the GPUs that tritonserver
@@ -141,7 +141,7 @@ def _texts(
     for name, config in (stages | fronts).items():
         texts[f"{name}/config.pbtxt"] = configs.to_text(config)
         if config.backend == "python":
-            code = _LAZY_MODEL if name in (TRACKER, *TRACKING) else _MODEL
+            code = _LAZY_MODEL if name == TRACKER else _MODEL
             texts[f"{name}/1/model.py"] = code.format(module=name if name in fronts else "stage")
             texts[f"{name}/1/{settings.FILE}"] = told.to_json()
     return texts
