@@ -10,7 +10,7 @@ from sam3_triton.detections import Detections, box_iou
 from sam3_triton.draw import lettering
 from sam3_triton.draw.lettering import Colour
 from sam3_triton.draw.redact import hide, hide_mask
-from sam3_triton.draw.regions import grown, pixels_of
+from sam3_triton.draw.regions import grown, painted, pixels_of
 from sam3_triton.errors import InvalidInput
 from sam3_triton.masks.spans import Rect, Spans
 
@@ -143,11 +143,10 @@ def _tint(picture: Image.Image, counts: str, ink: Colour, opacity: int, line: in
     for left in range(first, last, columns):
         # With a margin, so that the edge of a strip is not taken for the object's.
         start, right = max(left - line, first), min(left + columns, last)
-        pixels = mask.painted((start, top, min(right + line, last), bottom))
+        pixels = painted(mask, (start, top, min(right + line, last), bottom))
         outside = grown(~np.pad(pixels, 1), line)[1:-1, 1:-1]
-        alpha = pixels * np.uint8(opacity)
-        alpha[pixels & outside] = 255
-        strip = Image.fromarray(alpha[:, left - start : right - start])
+        alpha = (outside.view(np.uint8) * np.uint8(255) | np.uint8(opacity)) * pixels.view(np.uint8)
+        strip = Image.fromarray(np.ascontiguousarray(alpha[:, left - start : right - start]))
         picture.paste(ink, (left, top, right, bottom), strip)
 
 

@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from sam3_triton.detections import Detections
-from sam3_triton.draw.regions import grown, pixels_of
+from sam3_triton.draw.regions import grown, painted, pixels_of
 from sam3_triton.masks import rle
 from sam3_triton.masks.spans import Rect, Spans
 
@@ -54,7 +54,7 @@ def hide_mask(picture: Image.Image, mask: Spans, solid: bool = False, whole: boo
         return
     margin = _margin(mask.area * (_WIDER if whole else 1))
     rect = pixels_of(np.add(bounds, (-margin, -margin, margin, margin)), picture)
-    pixels = grown(mask.painted(rect), margin)
+    pixels = grown(np.ascontiguousarray(painted(mask, rect)), margin)
     for view in (pixels, pixels.T) if whole else ():
         view[:] = np.logical_or.accumulate(view) & np.logical_or.accumulate(view[::-1])[::-1]
     hide(picture, rect, Image.fromarray(pixels), solid)
