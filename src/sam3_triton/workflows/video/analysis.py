@@ -9,6 +9,7 @@ from typing import TypeVar
 from sam3_triton.errors import Sam3Error
 from sam3_triton.request import Segmenter
 from sam3_triton.workflows.video import backwards, follow, numbering, redaction
+from sam3_triton.workflows.video.ahead import ReadAhead
 from sam3_triton.workflows.video.backlog import FrameBacklog
 from sam3_triton.workflows.video.moment import Moment
 from sam3_triton.workflows.video.opening import Location, open_source
@@ -36,7 +37,9 @@ class Analysis:
         self._frames = 0
         opener = partial(open_source, source, plan.sampling.fps, plan.sampling.reconnect)
         with ExitStack() as stack:
-            self.video = stack.enter_context(closing(opener()))
+            video = opener()
+            video = ReadAhead(video, plan.sends) if video.repeatable else video
+            self.video = stack.enter_context(closing(video))
             plan.check_at(source, self.video, stop)
             self._backlog = FrameBacklog(shows_skipped, opener if self.video.repeatable else None)
             stack.callback(self._backlog.close)

@@ -5,6 +5,7 @@ from functools import lru_cache
 from typing import Any
 
 import av
+import numpy as np
 from av.video.reformatter import ColorPrimaries, ColorRange, Colorspace, ColorTrc, VideoReformatter
 
 from sam3_triton.errors import InvalidInput
@@ -81,8 +82,12 @@ def to_rgb(frame: av.VideoFrame, size: tuple[int, int]) -> Pixels:
 
 
 def to_bt709(pixels: Pixels) -> av.VideoFrame:
+    # `from_ndarray` would make two copies, and hold the GIL for both.
+    rgb = av.VideoFrame(pixels.shape[1], pixels.shape[0], "rgb24")
+    plane: Any = rgb.planes[0]
+    np.ndarray(pixels.shape, np.uint8, plane, strides=(plane.line_size, 3, 1))[:] = pixels
     return _scalers.to_yuv.reformat(
-        av.VideoFrame.from_ndarray(pixels, "rgb24"),
+        rgb,
         format="yuv420p",
         dst_colorspace=Colorspace.ITU709,
         dst_color_range=ColorRange.MPEG,

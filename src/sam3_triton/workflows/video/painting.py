@@ -1,7 +1,9 @@
-"""Marking or hiding each frame's objects, on threads of their own so that the model never waits."""
+"""Marking or hiding each frame's objects, and encoding it, on threads: the model never waits."""
 
+import os
+import threading
 from collections import deque
-from collections.abc import Generator, Iterable
+from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 
 import av
@@ -9,41 +11,73 @@ from PIL import Image
 
 from sam3_triton import draw
 from sam3_triton.workflows.video.moment import Moment
+from sam3_triton.workflows.video.results import Results
 from sam3_triton.workflows.video.source import Frame, Item
 from sam3_triton.workflows.video.writer import as_coded
 
-_THREADS = 4
+_FEWEST, _MOST = 4, 12  # frames under way
+_PIXELS = _MOST * 1920 * 1080  # in those, so that larger frames are fewer
 
-Painted = tuple[Item, Moment | None, av.VideoFrame | None]
+Analysed = tuple[Item, Moment | None]
 
 
-def painted(
-    items: Iterable[tuple[Item, Moment | None]], redacts: bool, solid: bool, live: bool
-) -> Generator[Painted, None, None]:
-    """In order. A frame that the model did not see takes the marks of the last one that it did."""
-    waiting: deque[tuple[Item, Moment | None, Future[av.VideoFrame] | None]] = deque()
-    most = 0 if live else _THREADS  # any queue would only make a live picture later
+def filmed(
+    items: Iterable[Analysed], results: Results, redacts: bool, solid: bool, live: bool
+) -> Generator[Analysed, None, None]:
+    """Each in order, once it is in the MP4.
+
+    A frame that the model did not see takes the marks of the last one that it did.
+    """
+    waiting: deque[tuple[Item, Moment | None, Future[None]]] = deque()
+    cores, most = os.cpu_count() or 1, 0
     last: Moment | None = None
+    ended = threading.Event()
 
-    def due(most: int) -> Generator[Painted, None, None]:
+    def write(item: Item, picture: Callable[[], av.VideoFrame] | None) -> None:
+        if ended.is_set():  # nothing may follow a gap
+            return
+        try:
+            if not isinstance(item, Frame):
+                results.add_sound(item)
+            elif picture is not None:
+                results.add_picture(item, picture())
+        except BaseException:
+            ended.set()
+            raise
+
+    def due(most: int) -> Generator[Analysed, None, None]:
         while waiting and (
-            waiting[0][2] is None or sum(entry[2] is not None for entry in waiting) > most
+            waiting[0][2].done()
+            or not most
+            or not isinstance(waiting[0][0], Frame)
+            or sum(isinstance(entry[0], Frame) for entry in waiting) > most
         ):
-            item, moment, picture = waiting.popleft()
-            yield item, moment, None if picture is None else picture.result()
+            item, moment, written = waiting.popleft()
+            written.result()
+            yield item, moment
 
-    with ThreadPoolExecutor(_THREADS, "paint") as pool:
-        for item, moment in items:
-            if isinstance(item, Frame) and not redacts:
-                last = moment or last
-                assert last is not None  # the first frame is always analysed
-                picture = pool.submit(_marked, item, last, moment is not None)
-            elif moment is not None:
-                picture = pool.submit(_hidden, moment, solid)
-            # Old masks would let a moving object slip out, so an unseen frame repeats the last.
-            waiting.append((item, moment, picture if isinstance(item, Frame) else None))
-            yield from due(most)
-        yield from due(0)
+    with (
+        ThreadPoolExecutor(min(cores, _MOST), "paint") as painters,
+        ThreadPoolExecutor(1, "encode") as encoder,
+    ):
+        try:
+            picture = None
+            for item, moment in items:
+                if isinstance(item, Frame) and not live:  # a queue would make a live picture late
+                    width, height = item.layout.size
+                    most = max(min(_PIXELS // (width * height), cores, _MOST), _FEWEST)
+                if isinstance(item, Frame) and not redacts:
+                    last = moment or last
+                    assert last is not None  # the first frame is always analysed
+                    picture = painters.submit(_marked, item, last, moment is not None).result
+                elif moment is not None:
+                    picture = painters.submit(_hidden, moment, solid).result
+                # Old masks would let a moving object slip out, so an unseen frame repeats the last.
+                waiting.append((item, moment, encoder.submit(write, item, picture)))
+                yield from due(most)
+            yield from due(0)
+        finally:
+            ended.set()
 
 
 def _marked(frame: Frame, marks: Moment, analysed: bool) -> av.VideoFrame:

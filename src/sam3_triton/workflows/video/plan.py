@@ -126,6 +126,10 @@ class VideoPlan:
     def analyses(self, frame: Frame) -> bool:
         return frame.index % self.sampling.stride == 0 or frame.index == self.at
 
+    def sends(self, frame: Frame) -> bool:
+        """Without a prompt, there is nothing to look for before the objects' frame."""
+        return self.analyses(frame) and (bool(self.prompts) or frame.index >= self.at)
+
     def check_file(self, source: str) -> None:
         """Refuse a bad file, or hints that miss it, without a model."""
         if is_file(source, self.sampling.fps):

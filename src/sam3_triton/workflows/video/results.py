@@ -46,10 +46,13 @@ class Results:
     def warnings(self) -> list[str]:
         return self._writer.warnings if self._writer else []
 
-    def add_frame(self, frame: Frame, picture: av.VideoFrame | None, moment: Moment | None) -> None:
-        if self._writer is not None and picture is not None:
+    def add_picture(self, frame: Frame, picture: av.VideoFrame) -> None:
+        """Another thread may call this and `add_sound`, ahead of `add_frame`."""
+        if self._writer is not None:
             with self._writing(self._output):
                 self._writer.write(frame, picture)
+
+    def add_frame(self, frame: Frame, moment: Moment | None) -> None:
         if moment is not None and self._lines is not None:
             self._put(self._lines, as_json(frame.index, moment.time, moment.found) + "\n")
         if moment is not None and self._mot is not None:

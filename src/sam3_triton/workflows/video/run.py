@@ -22,7 +22,7 @@ from sam3_triton.request import Segmenter
 from sam3_triton.workflows.video.analysis import Analysis
 from sam3_triton.workflows.video.lines import as_json
 from sam3_triton.workflows.video.opening import Location, input_files
-from sam3_triton.workflows.video.painting import Painted, painted
+from sam3_triton.workflows.video.painting import Analysed, filmed
 from sam3_triton.workflows.video.plan import Sampling, TrackerChoice, VideoPlan
 from sam3_triton.workflows.video.results import Results
 from sam3_triton.workflows.video.source import Frame
@@ -115,17 +115,16 @@ def annotate(
         video = analysis.video
         summary = VideoSummary(video.live, video.seconds, tracker=analysis.tracker)
         results, tally, whole = Results(video, output, text, mot, audio), Tallying(summary), False
-        items: Generator[Painted, None, None] = (
-            painted(analysis, redacts, fill, video.live)
+        items: Generator[Analysed, None, None] = (
+            filmed(analysis, results, redacts, fill, video.live)
             if output
-            else ((item, moment, None) for item, moment in analysis)
+            else (analysed for analysed in analysis)
         )
         try:
-            for item, moment, picture in items:
+            for item, moment in items:
                 if not isinstance(item, Frame):
-                    results.add_sound(item)
                     continue
-                results.add_frame(item, picture, moment)
+                results.add_frame(item, moment)
                 tally.add(item, moment)
                 summary.dropped, summary.reconnections = video.dropped, video.reconnections
                 progress(summary)

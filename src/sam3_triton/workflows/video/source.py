@@ -3,7 +3,7 @@
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from fractions import Fraction
 from typing import Any
 
@@ -75,9 +75,16 @@ class Frame:
     duration: Fraction
     layout: Layout
     decoded: av.VideoFrame
+    _prepared: list[Pixels] = field(default_factory=list, init=False, repr=False, compare=False)
+
+    def prepare(self) -> None:
+        """Do the work of the next call of `pixels` now. They are not kept beyond that call."""
+        self._prepared.append(self.pixels())
 
     def pixels(self) -> Pixels:
         """Upright, and of the first frame's size even if the source changes its own."""
+        if self._prepared:
+            return self._prepared.pop()
         return self.layout.upright(colour.to_rgb(self.decoded, self.layout.size))
 
 

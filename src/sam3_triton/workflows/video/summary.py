@@ -45,6 +45,8 @@ class VideoSummary:
     covered: int = 0  # analysed frames in which something was hidden
     doubts: list[Doubt] = field(default_factory=list)  # when redacting
     reconnections: int = 0
+    followed: int = 0  # objects that still have their id, in the latest analysed frame
+    in_view: int = 0  # and those that it shows
 
 
 class Tallying:
@@ -63,6 +65,7 @@ class Tallying:
             return
         summary.analysed += 1
         summary.with_objects += bool(moment.ids)
+        summary.followed, summary.in_view = len(moment.live), len(moment.ids)
         summary.covered += bool(moment.cover)
         self._count(moment)
         self.warn([*moment.found.warnings, *moment.warnings])
