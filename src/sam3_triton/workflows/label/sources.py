@@ -9,11 +9,14 @@ from collections.abc import Callable, Set
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
+import numpy as np
 from PIL import Image
 
 from sam3_triton import images
 from sam3_triton.errors import InvalidImage, InvalidInput
+from sam3_triton.images import direct
 from sam3_triton.images.samples import orientation, upright_rgb
+from sam3_triton.limits import Limits
 from sam3_triton.workflows.label.darkroom import Darkroom
 from sam3_triton.workflows.label.database import STATE_FOLDER
 from sam3_triton.workflows.label.labeller import LOCAL_LIMITS
@@ -29,6 +32,7 @@ R = TypeVar("R")
 
 _UNDECODED = "jpeg"
 _HASHED_AT_ONCE = 1 << 18  # pixels
+_DIRECT = Limits(max_pixels=4096 * 2160)  # the quicker decoder needs a second copy
 
 
 class Walk(NamedTuple):
@@ -65,6 +69,10 @@ class Page(NamedTuple):
     number: int | None  # for `images.load`, if the file has several pages
 
     def picture(self) -> Image.Image:
+        if self.data.startswith(b"\x89PNG") and (
+            stored := direct.decode(self.data, _DIRECT, lambda shape: np.empty(shape, np.uint8))
+        ):
+            return stored.upright()
         return images.decode(self.data, LOCAL_LIMITS, self.number)
 
     def at_least(self, scale: float) -> Image.Image:
