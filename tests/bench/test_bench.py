@@ -3,6 +3,8 @@
 import io
 import json
 import shutil
+import tempfile
+from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
@@ -13,9 +15,10 @@ from support.scenes import SCENE, SCENES
 from support.servers import metric
 
 from sam3_triton import Client, Point, demo
-from sam3_triton.bench import formats, meters, scenarios, suite, tracking
+from sam3_triton.bench import formats, labelling, meters, scenarios, suite, tracking
 from sam3_triton.bench.baselines import Baseline
 from sam3_triton.bench.workload import UNCACHED, Workload
+from sam3_triton.deployment import ModelOptions
 
 FEW = ("--requests", 2, "--seconds", 0.1, "--clients", 2)
 
@@ -160,6 +163,66 @@ def test_the_figures_of_other_formats():
     }
 
 
+def test_each_picture_is_new_and_in_both_folders(small_formats, tmp_path):
+    workload = Workload.of(SCENE, "ring")
+    jpegs, pngs = labelling.write_folders(tmp_path, workload, 3)
+    original = np.asarray(Image.open(io.BytesIO(workload.at_size(*formats.FRAME))))
+    for number in range(3):
+        Image.open(pngs / f"{number}.png").verify()
+        picture = Image.open(pngs / f"{number}.png")
+        assert (np.asarray(picture)[:-1] == original[:-1]).all()
+        picture.save(file := io.BytesIO(), "JPEG", quality=90)
+        assert file.getvalue() == (jpegs / f"{number}.jpg").read_bytes()
+    assert len({Image.open(path).tobytes() for path in tmp_path.glob("*/*")}) == 6
+
+
+def small_plan(**changes):
+    model = ModelOptions("demo", device="cpu")
+    plan = suite.Plan(Workload.of(SCENE, "ring"), model, None, (), (), 2, 1, 0.1, False, False)
+    return replace(plan, **changes)
+
+
+def test_the_workflows_do_all_their_work(server, short_streams, small_formats):
+    result = suite._measure_workflows(small_plan(), server.grpc)
+    label, video, figures = result["label"], result["video"], suite._headlines(result)
+    for kind in ("jpeg", "png"):
+        assert (label[kind]["images"], label[kind]["masks_per_image"]) == (2, 10)
+        assert figures[f"label_{kind}s_per_second"] == label[kind]["images_per_second"]
+    ratio = label["jpeg"]["seconds"] / label["png"]["seconds"]
+    assert figures["label_png_over_jpeg"] == pytest.approx(ratio, rel=0.05, abs=0.01)
+    assert label["new_threshold"]["requests"] == 0
+    for kind in ("jsonl", "mp4"):
+        assert (video[kind]["frames"], video[kind]["fewest_objects"]) == (4, 4)
+        assert figures[f"video_to_{kind}_fps"] == video[kind]["frames_per_second"]
+
+
+def test_a_workflow_that_cannot_run_is_left_out(server, small_formats, monkeypatch, caplog):
+    monkeypatch.setattr(suite, "find_spec", lambda name: name != "av")
+    monkeypatch.setattr(tempfile, "tempdir", str(SCENE))
+    with caplog.at_level("INFO", "sam3_triton"):
+        assert suite._measure_workflows(small_plan(), server.grpc) == {}
+    assert "needs the 'video' extra" in caplog.text
+    assert "no figure for `sam3 label`" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("capabilities", "kernels", "device", "due"),
+    [
+        (["9.0"], "", "cuda", True),
+        (["9.0"], "ampere", "cuda", False),
+        (["9.0"], "", "cpu", False),
+        (["8.9"], "", "cuda", False),
+        ([], "", "cuda", False),
+    ],
+)
+def test_hoppers_kernels_go_off_only_where_they_ran(
+    monkeypatch, capabilities, kernels, device, due
+):
+    monkeypatch.setattr(meters, "_query", lambda _: capabilities)
+    monkeypatch.setenv("SAM3_KERNELS", kernels)
+    assert suite._uses_hopper_kernels({"runtime": "torch", "device": device}) == due
+
+
 def test_the_table_of_a_running_server(server, monkeypatch, short_streams, small_formats):
     monkeypatch.setattr("sam3_triton.bench.scenarios.MANY_PROMPTS", 2)
     flags = ("--prompt", " ".join("a" * 30), "--baselines", "bf16", *FEW)  # the longest phrase
@@ -168,12 +231,14 @@ def test_the_table_of_a_running_server(server, monkeypatch, short_streams, small
         assert row in done.out
     for row in ("Outside the model", "seen image", "boxes only", "gain map", "film", "Raw 1080p"):
         assert row in done.out
+    for row in ("sam3 label", "as PNGs", "to JSON Lines", "marked MP4"):
+        assert row in done.out
     assert "2 objects" in done.out and "transformers" not in done.out
     assert "--baselines needs --checkpoint" in done.err
 
 
 def test_headlines_follow_from_the_measurements():
-    medians = {"many_prompts": 50, "jpeg_1080p": 21, "jpeg_4k": 27}
+    medians = {"many_prompts": 50, "jpeg_1080p": 21, "jpeg_4k": 27, "without_hopper": 24}
     measured = {name: {"median_ms": value} for name, value in medians.items()} | {
         "seen_image": {"median_ms": 7, "cached": True},
         "one_client": {"median_ms": 20, "p99_ms": 22, "stages_ms": {"model": 15}},
@@ -183,6 +248,8 @@ def test_headlines_follow_from_the_measurements():
         "speedup_vs_bf16": 6,
         "model_speedup_vs_bf16": 5,
         "median_ms": 20,
+        "median_without_hopper_ms": 24,
+        "speedup_without_hopper_vs_bf16": 5,
         "p99_over_median": 1.1,
         "further_prompt_ms": 2,
         "seen_image_ms": 7,

@@ -86,6 +86,11 @@ def describe_machine() -> dict[str, Any]:
     }
 
 
+def has_hopper() -> bool:
+    """Whether every GPU is of that generation."""
+    return {capability.split(".")[0] for capability in _query("compute_cap")} == {"9"}
+
+
 def gpu_memory_used() -> list[float]:
     """GB on each GPU, by all processes. Empty where nvidia-smi does not say."""
     return [float(value) * 2**20 / 1e9 for value in _query("memory.used") if value.isdigit()]

@@ -1,19 +1,21 @@
 """One benchmark run: servers first, then the baselines on the GPU that they have left."""
 
 import logging
+import os
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field, replace
+from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
-from sam3_triton.bench import formats, meters, scenarios, tracking
+from sam3_triton.bench import formats, labelling, meters, scenarios, tracking
 from sam3_triton.bench.workload import Workload
 from sam3_triton.client import Client
 from sam3_triton.contract import SELECT, TRACK, tasks_of
 from sam3_triton.deployment import ModelOptions
-from sam3_triton.errors import InvalidInput, require_extra
-from sam3_triton.server.launch import temporary_server
+from sam3_triton.errors import InvalidInput, Sam3Error, require_extra
+from sam3_triton.server.launch import launched, model_flags, temporary_server
 
 if TYPE_CHECKING:
     from sam3_triton.network.checkpoint import Checkpoint
@@ -25,6 +27,7 @@ BASELINES = ("bf16", "fp32", "compiled")
 Result = dict[str, Any]
 Memory = Callable[[], float | None]
 _FIRST_FRAME_SECONDS = 900.0  # the tracker loads, and may compile its kernels
+_WITHOUT_HOPPER_REQUESTS = 100
 
 
 @dataclass(frozen=True)
@@ -59,7 +62,7 @@ def run(plan: Plan) -> Result:
     result: Result = {"machine": meters.describe_machine(), "images": plan.workload.name}
     if plan.url:
         result |= _measure(plan, plan.url) | _measure_streams(plan, plan.url)
-        result |= _measure_formats(plan, plan.url)
+        result |= _measure_formats(plan, plan.url) | _measure_workflows(plan, plan.url)
     else:
         result |= _measure_own_servers(plan)
     result["baselines"] = _measure_baselines(plan, weights, result) if weights else {}
@@ -105,6 +108,34 @@ def _measure_formats(plan: Plan, url: str) -> Result:
         return {"formats": formats.measure(client, plan.workload, plan.fewer)}
 
 
+def _measure_workflows(plan: Plan, url: str) -> Result:
+    if plan.quick:
+        return {}
+    result: Result = {}
+    with Client(url) as client:
+        log.info("Timing `sam3 label`.")
+        with _left_out_if_it_fails("`sam3 label`"):
+            result["label"] = labelling.measure(client, plan.workload, -(-plan.requests * 2 // 3))
+        if not (find_spec("av") and find_spec("scipy")):
+            log.info("`sam3 video` is left out: it needs the 'video' extra.")
+        elif TRACK in client.info().tasks:
+            from sam3_triton.bench import video
+
+            log.info("Timing `sam3 video`.")
+            with _left_out_if_it_fails("`sam3 video`"):
+                result["video"] = video.measure(client, plan.workload, plan.requests)
+    return result
+
+
+@contextmanager
+def _left_out_if_it_fails(what: str) -> Iterator[None]:
+    """A full disk, or a running server's limits, must not cost the other figures."""
+    try:
+        yield
+    except (Sam3Error, OSError) as error:
+        log.warning("There is no figure for %s: %s", what, error)
+
+
 @contextmanager
 def _server(plan: Plan, model: ModelOptions) -> Iterator[tuple[str, Result, Memory]]:
     """An address, facts about the server, and a way to read the GB that it holds on a GPU."""
@@ -126,7 +157,7 @@ def _measure_own_servers(plan: Plan) -> Result:
         result |= _measure_streams(plan, url)
         if "tracking" in result:
             result["tracking"]["gpu_memory_gb"] = memory()
-        result |= _measure_formats(plan, url)
+        result |= _measure_formats(plan, url) | _measure_workflows(plan, url)
     # These only load what the gate has passed, or are not judged by their answers.
     ungated = replace(plan.model, gate=False)
     if not plan.quick:
@@ -135,12 +166,31 @@ def _measure_own_servers(plan: Plan) -> Result:
         with _server(plan, replace(ungated, max_batch=1)) as (url, facts, memory):
             _measure(replace(plan, requests=min(plan.requests, 20), seconds=1), url)
             result["max_batch_1"] = facts | {"gpu_memory_gb": memory()}
+        if _uses_hopper_kernels(result["server"]):
+            with _left_out_if_it_fails("a server without Hopper's kernels"):
+                result["without_hopper"] = _measure_without_hopper(plan, ungated)
     if plan.fast_modes:
         smaller = _measure_mode(plan, replace(ungated, size=result["server"]["size"] * 2 // 3))
         modes = result["fast_modes"] = {f"--size {smaller['size']}": smaller}
         if result["server"]["device"] == "cuda":
             modes["--precision fp8"] = _measure_mode(plan, replace(ungated, precision="fp8"))
     return result
+
+
+def _uses_hopper_kernels(server: Result) -> bool:
+    allowed = (os.environ.get("SAM3_KERNELS") or "all") == "all"
+    tuned = (server["runtime"], server["device"]) == ("torch", "cuda")
+    return allowed and tuned and meters.has_hopper()
+
+
+def _measure_without_hopper(plan: Plan, model: ModelOptions) -> Result:
+    log.info("Timing one client without Hopper's kernels.")
+    flags = [*model_flags(model), "--no-log-requests", *plan.flags]
+    with launched(flags, {"SAM3_KERNELS": "ampere"}) as server:
+        server.wait_until_ready(echo=True)
+        with Client(server.grpc) as client:
+            count = min(plan.requests, _WITHOUT_HOPPER_REQUESTS)
+            return scenarios.one_client(client, plan.workload, count)
 
 
 def _measure_mode(plan: Plan, model: ModelOptions) -> Result:
@@ -215,12 +265,16 @@ def _headlines(result: Result) -> Result:
         for x in map(str, tracking.OBJECTS)
     ]
     median, model = get("one_client", "median_ms"), get("one_client", "stages_ms", "model")
+    plainer = get("without_hopper", "median_ms")
+    jpegs, pngs = (get("label", kind, "images_per_second") for kind in ("jpeg", "png"))
     stages = get("one_mask", "stages_ms") or {}
     inside = sum(stages.get(stage, 0) for stage in scenarios.MODEL_STAGES)
     return {
         "speedup_vs_bf16": ratio(get("baselines", "bf16", "median_ms"), median),
         "model_speedup_vs_bf16": ratio(get("baselines", "bf16", "stages_ms", "model"), model),
         "median_ms": median,
+        "median_without_hopper_ms": plainer,
+        "speedup_without_hopper_vs_bf16": ratio(get("baselines", "bf16", "median_ms"), plainer),
         "p99_over_median": ratio(get("one_client", "p99_ms"), median),
         "images_per_second": get("many_clients", "images_per_second"),
         "further_prompt_ms": gap("many_prompts", "one_client", scenarios.MANY_PROMPTS - 1),
@@ -234,6 +288,11 @@ def _headlines(result: Result) -> Result:
         "extra_for_4k_ms": gap("jpeg_4k", "jpeg_1080p"),
         "outside_model_ms": round(get("one_mask", "median_ms") - inside, 2) if inside else None,
         **formats.headlines(get("formats") or {}, get("baselines", "bf16", "formats") or {}),
+        "label_jpegs_per_second": jpegs,
+        "label_pngs_per_second": pngs,
+        "label_png_over_jpeg": ratio(pngs, jpegs),
+        "video_to_jsonl_fps": get("video", "jsonl", "frames_per_second"),
+        "video_to_mp4_fps": get("video", "mp4", "frames_per_second"),
         "gpu_memory_gb": get("max_batch_1", "gpu_memory_gb"),
         "gpu_memory_default_gb": get("first_start", "gpu_memory_gb"),
         "warm_start_seconds": get("warm_start", "start_seconds"),
