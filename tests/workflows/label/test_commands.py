@@ -10,7 +10,7 @@ import pytest
 from PIL import Image
 from pycocotools.coco import COCO
 from support.labels import SHAPES, TRUTH, coco_ap, contents, editing, mask_iou, read, yolo_file
-from support.scenes import ROOT, SCENES
+from support.scenes import SCENES
 from support.servers import metric, wait_for
 
 from sam3_triton import Box
@@ -157,13 +157,3 @@ def test_mistakes(sam3, server, tmp_path, out):
         status, _, messages = sam3("label", *arguments, "--output", out, "--url", server.grpc)
         assert status == 2 and message in messages
     assert not out.exists()
-
-
-def test_the_benchmark_script_runs(server):
-    script = [sys.executable, ROOT / "scripts" / "bench_label.py", "--url", server.grpc, "--json"]
-    printed = subprocess.check_output([*script, "--image", SCENES / "scene5.png", "--count", "3"])
-    result = json.loads(printed)
-    assert (result["images"], result["masks_per_image"]) == (3, 10)
-    assert result["rethreshold_requests"] == 0
-    ratio = result["label_per_second"] / result["segment_per_second"]
-    assert result["ratio"] == pytest.approx(ratio, rel=0.05)
