@@ -31,13 +31,15 @@ def compress(runs: Runs) -> str:
 
 def decompress(counts: str) -> Runs:
     """COCO's `counts` string as run lengths."""
-    digits = _digits(counts).astype(np.int64)
-    ends = np.flatnonzero(digits & 32 == 0)
-    lengths = np.diff(ends, prepend=-1)
-    starts = ends - lengths + 1
-    places = np.arange(len(digits)) - np.repeat(starts, lengths)
-    runs = np.add.reduceat((digits & 31) << 5 * places, starts)
-    runs -= (digits[ends] >> 4) << 5 * lengths  # the top bit of the last digit is the sign
+    digits = _digits(counts)
+    ends = np.flatnonzero(digits < 32)
+    runs = (digits[ends] ^ 16).astype(np.int64) - 16  # the top bit of the last digit is the sign
+    rows = np.flatnonzero(digits[ends - 1] >= 32)
+    places = ends[rows] - 1
+    while len(rows):  # `repeat` and `reduceat` would need no loop, but they hold the GIL
+        runs[rows] = runs[rows] * 32 + (digits[places] & 31)
+        longer = np.flatnonzero(digits[places - 1] >= 32)
+        rows, places = rows[longer], places[longer] - 1
     runs[1::2] = np.cumsum(runs[1::2])
     runs[2::2] = np.cumsum(runs[2::2])
     if runs.min() < 0:
