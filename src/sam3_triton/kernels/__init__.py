@@ -90,3 +90,8 @@ def decodes_jpeg(device: torch.device) -> bool:
 
 def is_hopper(device: torch.device) -> bool:
     return generation(device) == 9
+
+
+def runs_hoppers_own(device: torch.device) -> bool:
+    """Whether the kernels that include `hopper.cuh` can run there."""
+    return device.type == "cuda" and is_hopper(device) and compiles_cuda(device)

@@ -1,17 +1,20 @@
-"""Attention with a bias that is never spread out in memory, and with few queries or keys."""
+"""Attention with a bias that is never spread out in memory, and with few queries or keys.
+
+Keys are taken a row at a time: an image's row, a whole prompt, or just so many of them. A row is
+a wide block and a narrow one, since a little over a power of two is the usual length.
+"""
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from sam3_triton.kernels import self_attention
+from sam3_triton.kernels import runs_hoppers_own
 from sam3_triton.kernels.early import await_inputs, can_start_early
 
 _LARGE = 256  # queries and keys
-_QUERIES = 64
-_MOST_STEPS = 4
-_STRIP = 8
+_LONGEST_ROW = 128
+_LARGE_BATCH = 4
 
 
 def attention(
@@ -26,42 +29,31 @@ def attention(
         return NotImplemented
     (batch, queries, width), keys = q.shape, k.shape[1]
     if bias is None and min(queries, keys) >= _LARGE:
-        fits = self_attention.suits(q, k, heads)
-        return self_attention.self_attention(q, k, v, heads) if fits else NotImplemented
+        return _self_attention(q, k, v, heads)
+    columns = min(keys, _LONGEST_ROW) if bias is None else bias.shape[-1]
+    if columns > _LONGEST_ROW:
+        return NotImplemented
 
-    # Where there are many keys, several programs share them, since the queries alone would leave
-    # most of the GPU idle. Keys that form a grid are shared out in strips of columns.
-    if bias is None or row_bias is None:
-        columns, key_block = 0, min(128, max(16, triton.next_power_of_2(keys)))
-        steps = min(triton.cdiv(keys, key_block), _MOST_STEPS)
-        splits = triton.cdiv(keys, key_block * steps)
-    else:
-        columns, key_block = bias.shape[-1], _STRIP * _STRIP
-        steps, splits = triton.cdiv(row_bias.shape[-1], _STRIP), triton.cdiv(columns, _STRIP)
-    head_width = width // heads
-    head_block = max(16, triton.next_power_of_2(head_width))
+    # Few queries alone would leave most of the GPU idle, so several programs share the rows.
+    rows, head_width = triton.cdiv(keys, columns), width // heads
+    roomy = batch >= _LARGE_BATCH and row_bias is not None
+    tall, steps = (128, triton.cdiv(rows, 4)) if roomy else (64, max(triton.cdiv(rows, 9), 2))
+    blocks, splits = triton.cdiv(queries, tall), triton.cdiv(rows, steps)
+    head_block, wide = _block(head_width), max(16, 1 << columns.bit_length() - 1)
+    narrow = _block(columns - wide) if columns > wide else 0
     out = q.new_empty(batch, queries, width)
     parts = q.new_empty(splits, *out.shape, dtype=torch.float32) if splits > 1 else out
     scales = q.new_empty(splits, batch, queries, heads, dtype=torch.float32) if splits > 1 else None
+    by_query = bias is not None and bias.shape[-2] > 1
     bias, row_bias = (
         x if x is None else x.expand(batch, heads, queries, -1) for x in (bias, row_bias)
     )
-    _attend[(triton.cdiv(queries, _QUERIES), batch * heads, splits)](
+    _attend[(blocks, batch * heads, splits)](
         *(q, k, v, bias, row_bias, parts, scales),
         *(x.stride()[:2] for x in (q, k, v)),
         *((0, 0, 0) if x is None else x.stride()[:3] for x in (bias, row_bias)),
-        *(
-            queries,
-            keys,
-            columns,
-            _STRIP,
-            heads,
-            head_width,
-            head_block,
-            _QUERIES,
-            key_block,
-            steps,
-        ),
+        *(queries, steps, keys, columns, wide, narrow, heads, head_width, head_block, tall),
+        by_query,
         num_stages=2,
         launch_pdl=can_start_early(q),
     )
@@ -74,7 +66,41 @@ def attention(
     return out
 
 
-@triton.jit(do_not_specialize=["queries"])
+def _self_attention(q: Tensor, k: Tensor, v: Tensor, heads: int) -> Tensor:
+    if q.shape == k.shape and runs_hoppers_own(q.device):
+        from sam3_triton.kernels import flash
+
+        # With one wide head, cuDNN's larger blocks win once there are enough to fill the GPU.
+        if flash.suits(k, v, heads) and (heads > 1 or len(q) == 1):
+            return flash.self_attention(q, k, v, heads)
+    return NotImplemented
+
+
+def _block(count: int) -> int:
+    return int(max(16, triton.next_power_of_2(count)))
+
+
+@triton.jit
+def _column_bias(
+    bias: tl.tensor, column: tl.tensor, COLUMNS: tl.constexpr, GAIN: tl.constexpr
+) -> tl.tensor:
+    """In the unit of the products, which start from it. It hides what lies past a row's end."""
+    real = column[None, :] < COLUMNS
+    if bias is None:
+        return tl.where(real, 0.0, -1e30)
+    else:
+        return tl.where(real, tl.load(bias + column[None, :], real, other=0.0) * GAIN, -1e30)
+
+
+@triton.jit
+def _score(
+    asking: tl.tensor, k: tl.tensor, key: tl.tensor, step: int, wanted: tl.tensor, start: tl.tensor
+) -> tl.tensor:
+    keys = tl.load(k + key[:, None] * step, wanted, 0.0)
+    return tl.dot(asking, keys.T, tl.broadcast_to(start, [asking.shape[0], key.shape[0]]))
+
+
+@triton.jit(do_not_specialize=["queries", "steps"])
 def _attend(
     q: tl.tensor,
     k: tl.tensor,
@@ -89,66 +115,77 @@ def _attend(
     bias_steps: tl.tuple,
     row_steps: tl.tuple,
     queries: int,
+    steps: int,  # rows for each split
     KEYS: tl.constexpr,
     COLUMNS: tl.constexpr,
-    STRIP: tl.constexpr,
+    WIDE: tl.constexpr,
+    NARROW: tl.constexpr,
     HEADS: tl.constexpr,
     HEAD_WIDTH: tl.constexpr,
     HEAD_BLOCK: tl.constexpr,
     QUERY_BLOCK: tl.constexpr,
-    KEY_BLOCK: tl.constexpr,
-    STEPS: tl.constexpr,
+    BY_QUERY: tl.constexpr,  # whether `bias` differs between queries
 ) -> None:
     LOG2_E: tl.constexpr = 1.4426950408889634
+    SCALE: tl.constexpr = LOG2_E * HEAD_WIDTH**-0.5
+    ROWS: tl.constexpr = (KEYS + COLUMNS - 1) // COLUMNS
     item, head, split = tl.program_id(1) // HEADS, tl.program_id(1) % HEADS, tl.program_id(2)
     query = tl.program_id(0) * QUERY_BLOCK + tl.arange(0, QUERY_BLOCK)
-    asked = tl.minimum(query, queries - 1)[:, None]
+    asked = tl.minimum(query, queries - 1)
     channel = head * HEAD_WIDTH + tl.arange(0, HEAD_BLOCK)[None, :]
     in_head = tl.arange(0, HEAD_BLOCK)[None, :] < HEAD_WIDTH
-    offset = tl.arange(0, KEY_BLOCK)
+    k, v = k + item * k_steps[0] + channel, v + item * v_steps[0] + channel
     await_inputs()
-    asking = tl.load(q + item * q_steps[0] + asked * q_steps[1] + channel, in_head, other=0.0)
+    asking = tl.load(q + item * q_steps[0] + asked[:, None] * q_steps[1] + channel, in_head, 0.0)
     if bias is not None:
-        bias += item * bias_steps[0] + head * bias_steps[1] + asked * bias_steps[2]
+        bias += item * bias_steps[0] + head * bias_steps[1]
+        if BY_QUERY:
+            bias += asked[:, None] * bias_steps[2]
     if row_bias is not None:
         row_bias += item * row_steps[0] + head * row_steps[1] + asked * row_steps[2]
-        column = split * STRIP + offset % STRIP
-        column_bias = tl.load(bias + column[None, :], column[None, :] < COLUMNS, other=0.0)
+    wide = tl.arange(0, WIDE)
+    wide_bias = _column_bias(bias, wide, COLUMNS, HEAD_WIDTH**0.5)
+    if NARROW > 0:
+        narrow = WIDE + tl.arange(0, NARROW)
+        narrow_bias = _column_bias(bias, narrow, COLUMNS, HEAD_WIDTH**0.5)
 
     top = tl.full([QUERY_BLOCK], -1e30, tl.float32)
     total = tl.zeros([QUERY_BLOCK], tl.float32)
     mixed = tl.zeros([QUERY_BLOCK, HEAD_BLOCK], tl.float32)
-    for step in range(STEPS):
+    for step in range(1 if ROWS == 1 else tl.minimum(steps, ROWS - split * steps)):
+        row = split * steps + step
+        key = row * COLUMNS + wide
+        wanted = (key < KEYS)[:, None] & in_head
+        scores = _score(asking, k, key, k_steps[1], wanted, wide_bias)
+        values = tl.load(v + key[:, None] * v_steps[1], wanted, 0.0)
+        if KEYS % COLUMNS:  # then rows are a whole wide block
+            scores = tl.where(key[None, :] < KEYS, scores, -1e30)
+        highest = tl.max(scores, 1)
+        if NARROW > 0:
+            key = row * COLUMNS + narrow
+            wanted = (narrow < COLUMNS)[:, None] & in_head
+            more_scores = _score(asking, k, key, k_steps[1], wanted, narrow_bias)
+            more_values = tl.load(v + key[:, None] * v_steps[1], wanted, 0.0)
+            highest = tl.maximum(highest, tl.max(more_scores, 1))
+        lift = tl.zeros([QUERY_BLOCK], tl.float32)
         if row_bias is not None:
-            key = (step * STRIP + offset // STRIP) * COLUMNS + column
-            real = (column < COLUMNS) & (key < KEYS)
-        else:
-            key = (split * STEPS + step) * KEY_BLOCK + offset
-            real = key < KEYS
-        wanted = real[:, None] & in_head
-        keys = tl.load(k + item * k_steps[0] + key[:, None] * k_steps[1] + channel, wanted, 0.0)
-        values = tl.load(v + item * v_steps[0] + key[:, None] * v_steps[1] + channel, wanted, 0.0)
-        scores = tl.dot(asking, keys.T) * HEAD_WIDTH**-0.5
-        if row_bias is not None:
-            rows = step * STRIP + tl.arange(0, STRIP)[None, :]
-            by_row = tl.load(row_bias + rows, rows < KEYS // COLUMNS, other=0.0)[:, :, None]
-            by_row = tl.broadcast_to(by_row, [QUERY_BLOCK, STRIP, STRIP])
-            scores += column_bias + tl.reshape(by_row, [QUERY_BLOCK, KEY_BLOCK])
-        elif bias is not None:
-            scores += tl.load(bias + key[None, :], real[None, :], other=0.0)
-        scores = tl.where(real[None, :], scores * LOG2_E, -1e30)
-        new_top = tl.maximum(top, tl.max(scores, 1))
-        shares, fade = tl.exp2(scores - new_top[:, None]), tl.exp2(top - new_top)
-        total = total * fade + tl.sum(shares, 1)
+            lift = tl.load(row_bias + row) * LOG2_E
+        new_top = tl.maximum(top, highest * SCALE + lift)
+        fade, shift = tl.exp2(top - new_top), (lift - new_top)[:, None]
+        shares = tl.exp2(scores * SCALE + shift)
+        total, top = total * fade + tl.sum(shares, 1), new_top
         mixed = tl.dot(shares.to(values.dtype), values, mixed * fade[:, None])
-        top = new_top
+        if NARROW > 0:
+            more_shares = tl.exp2(more_scores * SCALE + shift)
+            total += tl.sum(more_shares, 1)
+            mixed = tl.dot(more_shares.to(values.dtype), more_values, mixed)
 
-    row = (split * (tl.num_programs(1) // HEADS) + item) * queries + query
+    place = (split * (tl.num_programs(1) // HEADS) + item) * queries + query
     result = (mixed / total[:, None]).to(out.dtype.element_ty)
     inside = query < queries
-    tl.store(out + row[:, None] * HEADS * HEAD_WIDTH + channel, result, inside[:, None] & in_head)
+    tl.store(out + place[:, None] * HEADS * HEAD_WIDTH + channel, result, inside[:, None] & in_head)
     if scales is not None:
-        tl.store(scales + row * HEADS + head, top + tl.log2(total), inside)
+        tl.store(scales + place * HEADS + head, top + tl.log2(total), inside)
 
 
 @triton.jit(do_not_specialize=["rows"])

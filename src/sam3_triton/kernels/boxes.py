@@ -7,6 +7,8 @@ from torch import Tensor
 
 from sam3_triton.kernels.early import await_inputs, can_start_early
 
+_PLACES, _PARTS = 64, 8  # of a program; lanes that share one place's hidden units
+
 
 def move_boxes(
     boxes: Tensor, change: Tensor, width: int, dtype: torch.dtype
@@ -25,10 +27,11 @@ def move_boxes(
 
 def edge_bias(edges: Tensor, grid: int, weights: tuple[Tensor, Tensor, Tensor, Tensor]) -> Tensor:
     (prompts, queries, _), (heads, hidden) = edges.shape, weights[2].shape
+    if hidden % _PARTS:
+        return NotImplemented
     out = edges.new_empty(prompts, heads, queries, grid)
-    _edge_bias[(triton.cdiv(queries * grid, 64), prompts)](
-        *(edges, *weights, out, *edges.stride(), queries, grid, hidden, heads),
-        *(max(16, triton.next_power_of_2(heads)), 64),
+    _edge_bias[(triton.cdiv(queries * grid, _PLACES), prompts)](
+        *(edges, *weights, out, *edges.stride(), queries, grid, hidden, heads, _PLACES, _PARTS),
     )
     return out
 
@@ -85,8 +88,8 @@ def _edge_bias(
     GRID: tl.constexpr,
     HIDDEN: tl.constexpr,
     HEADS: tl.constexpr,
-    HEAD_BLOCK: tl.constexpr,
     BLOCK: tl.constexpr,
+    PARTS: tl.constexpr,
 ) -> None:
     prompt = tl.program_id(1)
     index = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)[:, None]
@@ -95,16 +98,16 @@ def _edge_bias(
     edge = edges + prompt * prompt_step + query * query_step
     low = _squashed(place - tl.load(edge, inside, other=0.0))
     high = _squashed(place - tl.load(edge + edge_step, inside, other=0.0))
-    head = tl.arange(0, HEAD_BLOCK)[None, :]
-    bias = tl.zeros([BLOCK, HEAD_BLOCK], tl.float32)
-    for start in range(0, HIDDEN, 64):
-        unit = start + tl.arange(0, 64)
-        real = unit < HIDDEN
-        hidden = low * tl.load(first_weight + 2 * unit, real, other=0.0)[None, :]
-        hidden += high * tl.load(first_weight + 2 * unit + 1, real, other=0.0)[None, :]
-        hidden = tl.maximum(hidden + tl.load(first_bias + unit, real, other=0.0)[None, :], 0.0)
-        wanted = real[:, None] & (head < HEADS)
-        weight = tl.load(second_weight + head * HIDDEN + unit[:, None], wanted, other=0.0)
-        bias = tl.dot(hidden, weight, bias, input_precision="tf32x3")  # as exact as FP32
-    bias = tl.where(query > 0, bias + tl.load(second_bias + head, head < HEADS, other=0.0), 0.0)
-    tl.store(out + (prompt * HEADS + head) * QUERIES * GRID + index, bias, inside & (head < HEADS))
+    # With so few heads, plain arithmetic beats the tensor cores, which need three passes for FP32.
+    sums = (tl.zeros([BLOCK, PARTS], tl.float32),) * HEADS
+    for start in tl.range(0, HIDDEN, PARTS, loop_unroll_factor=8):
+        unit = start + tl.arange(0, PARTS)[None, :]
+        hidden = tl.load(first_bias + unit) + low * tl.load(first_weight + 2 * unit)
+        hidden = tl.maximum(hidden + high * tl.load(first_weight + 2 * unit + 1), 0.0)
+        for head in tl.static_range(HEADS):  # each goes to the end of the line in its turn
+            more = hidden * tl.load(second_weight + head * HIDDEN + unit)
+            sums = sums[1:] + (sums[0] + more,)  # noqa: RUF005
+    for head in tl.static_range(HEADS):
+        bias = tl.sum(sums[head], 1, keep_dims=True) + tl.load(second_bias + head)
+        at = (prompt * HEADS + head) * QUERIES * GRID + index
+        tl.store(out + at, tl.where(query > 0, bias, 0.0), inside)

@@ -13,8 +13,8 @@ def add_norm(
     stream: Tensor,
     update: Tensor | None,
     position: Tensor | None,
-    weight: Tensor,
-    bias: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
     eps: float,
     dtype: torch.dtype,
     post: bool,
@@ -63,14 +63,18 @@ def _add_norm(
     column = tl.arange(0, BLOCK)[None, :]
     inside = (row < rows) & (column < WIDTH)
     at = row * WIDTH + column
-    scale, shift = tl.load(weight + column, column < WIDTH), tl.load(bias + column, column < WIDTH)
+    if weight is not None:
+        scale = tl.load(weight + column, column < WIDTH)
+        shift = tl.load(bias + column, column < WIDTH)
     await_inputs()
     x = tl.load(stream + row % stream_rows * WIDTH + column, inside, other=0.0).to(tl.float32)
     if update is not None:
         x += tl.load(update + at, inside, other=0.0).to(tl.float32)
-    centred = tl.where(inside, x - tl.sum(x, 1)[:, None] / WIDTH, 0.0)
-    normed = centred * tl.rsqrt(tl.sum(centred * centred, 1)[:, None] / WIDTH + eps)
-    normed = normed * scale + shift
+    normed = x
+    if weight is not None:
+        centred = tl.where(inside, x - tl.sum(x, 1)[:, None] / WIDTH, 0.0)
+        normed = centred * tl.rsqrt(tl.sum(centred * centred, 1)[:, None] / WIDTH + eps)
+        normed = normed * scale + shift
     tl.store(summed + at, normed if POST else x, inside)
     tl.store(value + at, normed.to(value.dtype.element_ty), inside)
     if position is not None:

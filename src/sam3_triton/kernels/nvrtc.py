@@ -1,7 +1,7 @@
 """Compiling and launching CUDA C++, with the compiler and the bindings that PyTorch installs."""
 
 import ctypes
-from functools import cache
+from functools import cache, lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,7 @@ from sam3_triton.host.cache import cache_dir
 from sam3_triton.outputs import replacing
 
 _HOPPER = 90
+_HEADER = Path(__file__).with_name("hopper.cuh")
 
 
 class Program:
@@ -29,11 +30,12 @@ class Program:
         """Machine code. It needs no GPU."""
         target = f"-arch=sm_{capability}{'a' * (capability == _HOPPER)}"
         options = [option.encode() for option in (target, "-std=c++17", *self.definitions)]
-        source = self.path.read_bytes()
-        kept = cache_dir("kernels", files.short_hash(source, options, nvrtc.nvrtcVersion()[1:]))
+        source, header = self.path.read_bytes(), _HEADER.read_bytes()
+        key = files.short_hash(source, header, options, nvrtc.nvrtcVersion()[1:])
+        kept = cache_dir("kernels", key)
         if not kept.exists():
             with replacing(kept) as partial:
-                partial.write_bytes(_compile(source, self.path.name, options))
+                partial.write_bytes(_compile(source, header, self.path.name, options))
         return kept.read_bytes()
 
     def launch(
@@ -43,6 +45,7 @@ class Program:
         threads: int,
         *arguments: Any,  # tensors or None, tensor maps, structures and 32-bit numbers
         shared_bytes: int = 0,
+        early: bool = False,  # see `early.py`
     ) -> None:
         """On the current stream."""
         gpu = torch.cuda.current_device()
@@ -50,12 +53,10 @@ class Program:
             self._functions[kernel, gpu] = self._load(kernel, gpu, shared_bytes)
         values = [plain(argument) for argument in arguments]
         places = (ctypes.c_void_p * len(values))(*map(ctypes.addressof, values))
-        _call(
-            driver.cuLaunchKernel,
-            self._functions[kernel, gpu],
-            *(blocks, 1, 1, threads, 1, 1, shared_bytes),
-            *(torch._C._cuda_getCurrentRawStream(gpu), ctypes.addressof(places), 0),
-        )
+        stream = torch._C._cuda_getCurrentRawStream(gpu)
+        config = _config(blocks, threads, shared_bytes, stream, early)
+        function = self._functions[kernel, gpu]
+        _call(driver.cuLaunchKernelEx, config, function, ctypes.addressof(places), 0)
 
     def _load(self, kernel: str, gpu: int, shared_bytes: int) -> Any:
         major, minor = torch.cuda.get_device_capability(gpu)
@@ -64,6 +65,21 @@ class Program:
         limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
         _call(driver.cuFuncSetAttribute, function, limit, shared_bytes)
         return function
+
+
+@lru_cache(256)
+def _config(blocks: int, threads: int, shared_bytes: int, stream: int, early: bool) -> Any:
+    config, overlap = driver.CUlaunchConfig(), driver.CUlaunchAttribute()
+    config.gridDimX, config.gridDimY, config.gridDimZ = blocks, 1, 1
+    config.blockDimX, config.blockDimY, config.blockDimZ = threads, 1, 1
+    config.sharedMemBytes, config.hStream = shared_bytes, stream
+    if early:
+        overlap.id = (
+            driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+        )
+        overlap.value.programmaticStreamSerializationAllowed = 1
+        config.attrs, config.numAttrs = [overlap], 1
+    return config
 
 
 @cache
@@ -76,7 +92,10 @@ def knows(capability: tuple[int, int]) -> bool:
 
 
 def tensor_map(tensor: Tensor, *box: int) -> Any:
-    """How the tensor memory accelerator moves boxes of an FP16 tensor, swizzled by 128 bytes."""
+    """How the tensor memory accelerator moves boxes of 16-bit numbers, swizzled by their rows.
+
+    A row has 64 or 128 bytes.
+    """
     return _call(
         driver.cuTensorMapEncodeTiled,
         driver.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_FLOAT16,
@@ -87,7 +106,7 @@ def tensor_map(tensor: Tensor, *box: int) -> Any:
         [driver.cuuint32_t(size) for size in box[::-1]],
         [driver.cuuint32_t(1)] * tensor.ndim,
         driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
-        driver.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,
+        getattr(driver.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{2 * box[-1]}B"),
         driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
         driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
     )
@@ -97,6 +116,8 @@ def plain(argument: Any) -> Any:
     """A kernel's argument as C has it."""
     if isinstance(argument, int):
         return ctypes.c_int32(argument)
+    if isinstance(argument, float):
+        return ctypes.c_float(argument)
     if isinstance(argument, ctypes.Structure):
         return argument
     if isinstance(argument, driver.CUtensorMap):
@@ -104,8 +125,10 @@ def plain(argument: Any) -> Any:
     return ctypes.c_void_p(None if argument is None else argument.data_ptr())
 
 
-def _compile(source: bytes, name: str, options: list[bytes]) -> bytes:
-    program = _call(nvrtc.nvrtcCreateProgram, source, name.encode(), 0, [], [])
+def _compile(source: bytes, header: bytes, name: str, options: list[bytes]) -> bytes:
+    program = _call(
+        nvrtc.nvrtcCreateProgram, source, name.encode(), 1, [header], [_HEADER.name.encode()]
+    )
     try:
         if nvrtc.nvrtcCompileProgram(program, len(options), options)[0]:
             log = bytes(_call(nvrtc.nvrtcGetProgramLogSize, program))

@@ -4,11 +4,12 @@
 // one group's GELU and stores run during the other's products. Two neighbouring blocks work on the
 // same rows and load half of them each for both, or the L2 cache could not keep up.
 //
-// Defined by the caller: TALL, WIDE, STEP, STAGES, COLUMNS, DEPTH, GELU, RELU, TURNED and TOKENS.
+// With MOMENTS, x is a stream whose layer norm residual.cu has begun, and this finishes it.
+//
+// Defined by the caller: TALL, WIDE, STEP, STAGES, COLUMNS, DEPTH, GELU, RELU, TURNED, TOKENS and
+// MOMENTS.
 
-using u32 = unsigned;
-using u64 = unsigned long long;
-struct alignas(64) TensorMap { u64 opaque[16]; };
+#include "hopper.cuh"
 
 static_assert(WIDE == 128 && STEP == 64, "the shape in `multiply`, and rows of 128 bytes");
 constexpr int SLABS = TALL / 64;  // one instruction takes 64 rows
@@ -26,74 +27,25 @@ struct Shared {
     __device__ u32 emptied(u32 stage) const { return filled(STAGES + stage); }
 };
 
-// A place in the ring of stages.
-struct Ring {
-    u32 stage, lap;
-    __device__ Ring(u32 steps) : stage(steps % STAGES), lap(steps / STAGES % 2) {}
-    __device__ void advance() {
-        if (++stage == STAGES) stage = 0, lap ^= 1;
-    }
-};
-
 struct Tile {
     int top, left;
     __device__ Tile(int pair)
         : top(pair / PAIRS_ACROSS * TALL), left((pair % PAIRS_ACROSS * 2 + blockIdx.x % 2) * WIDE) {}
 };
 
-__device__ void wait_for(u32 barrier, u32 lap) {
-    u32 done;
-    do {
-        asm volatile(
-            "{.reg .pred p; mbarrier.try_wait.parity.shared::cta.b64 p, [%1], %2; selp.u32 %0, 1, 0, p;}"
-            : "=r"(done) : "r"(barrier), "r"(lap) : "memory");
-    } while (!done);
-}
-
-// Lanes 0 and 1 tell one block each.
-__device__ void release(u32 barrier, u32 lane) {
-    asm volatile(
-        "{.reg .pred p; .reg .b32 there; setp.lt.u32 p, %1, 2;"
-        "@p mapa.shared::cluster.u32 there, %0, %1;"
-        "@p mbarrier.arrive.shared::cluster.b64 _, [there];}" :: "r"(barrier), "r"(lane) : "memory");
-}
-
-__device__ void meet_neighbour() {
-    asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
-}
-
-// A matrix in shared memory, swizzled by 128 bytes. An address's high bits name its block.
-__device__ u64 describe(u32 address) {
-    return (address & 0x3FFFF) >> 4 | 1ull << 16 | 64ull << 32 | 1ull << 62;
-}
-
-#define SUMS_4(at) "+f"(sums[at]), "+f"(sums[at + 1]), "+f"(sums[at + 2]), "+f"(sums[at + 3])
-#define SUMS_16(at) SUMS_4(at), SUMS_4(at + 4), SUMS_4(at + 8), SUMS_4(at + 12)
-#define SUMS SUMS_16(0), SUMS_16(16), SUMS_16(32), SUMS_16(48)
-
 __device__ void multiply(float (&sums)[64], u64 x, u64 weight) {
     asm volatile(
-        "wgmma.mma_async.sync.aligned.m64n128k16.f32.f16.f16 {"
-        "%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15,%16,%17,%18,%19,%20,%21,%22,%23,"
-        "%24,%25,%26,%27,%28,%29,%30,%31,%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,"
-        "%46,%47,%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63"
-        "}, %64, %65, 1, 1, 1, 0, 0;" : SUMS : "l"(x), "l"(weight));
+        "wgmma.mma_async.sync.aligned.m64n128k16.f32.f16.f16 {" FIRST_64 "}, %64, %65, 1, 1, 1, 0, 0;"
+        : SUMS_16(0), SUMS_16(16), SUMS_16(32), SUMS_16(48) : "l"(x), "l"(weight));
 }
 
-// Keeps the compiler from moving a use of the sums across the start or the end of the products.
-__device__ void pin(float (&slabs)[SLABS][64]) {
-#pragma unroll
-    for (auto& sums : slabs) asm volatile("" : SUMS :: "memory");
-}
-
-// GELU is as in matmul.py.
+// GELU is as in matmul.py. The polynomial keeps falling beyond the range of its fit.
 __device__ float activate(float x) {
-    float t = fminf(fabsf(x), 6.0f), positive, tail;
+    float t = fabsf(x), positive;
     float power = (-0.00047885428f * t + 0.00712695106f) * t - 0.0519446527f;
     power = ((power * t - 0.459848641f) * t - 1.15086374f) * t - 1.00002448f;
     asm("max.NaN.f32 %0, %1, 0f00000000;" : "=f"(positive) : "f"(x));
-    asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(tail) : "f"(power));
-    return GELU ? positive - t * tail : RELU ? positive : x;
+    return GELU ? positive - t * exp2_of(power) : RELU ? positive : x;
 }
 
 __device__ void load_tiles(Shared shared, const TensorMap& x, const TensorMap& weight, int pairs) {
@@ -105,13 +57,9 @@ __device__ void load_tiles(Shared shared, const TensorMap& x, const TensorMap& w
         for (int start = 0; start < DEPTH; start += STEP, ring.advance()) {
             u32 filled = shared.filled(ring.stage);
             wait_for(shared.emptied(ring.stage), ring.lap ^ 1);
-            asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;"
-                :: "r"(filled), "n"(STAGE_BYTES) : "memory");
-            asm volatile(
-                "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
-                ".multicast::cluster [%0], [%1, {%2, %3}], [%4], %5;"
-                :: "r"(shared.x(ring.stage) + half * X_BYTES / 2), "l"(&x), "r"(start),
-                   "r"(tile.top + half * TALL / 2), "r"(filled), "h"((unsigned short)3) : "memory");
+            expect_bytes(filled, STAGE_BYTES);
+            u32 place = shared.x(ring.stage) + half * X_BYTES / 2;
+            load_for_both(place, x, start, tile.top + half * TALL / 2, filled);
             asm volatile(
                 "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
                 " [%0], [%1, {%2, %3}], [%4];"
@@ -121,17 +69,59 @@ __device__ void load_tiles(Shared shared, const TensorMap& x, const TensorMap& w
     }
 }
 
-// Of every 16 x 8 sums, a thread has two neighbours in one row and the two that lie 8 rows lower.
 __device__ void start_from_bias(float (&sums)[SLABS][64], const u32* bias, int left, u32 lane) {
 #pragma unroll
     for (int group = 0; group < WIDE / 8; ++group) {
         int column = left + group * 8 + lane % 4 * 2;
-        float two[2];
-        asm("{.reg .f16 a, b; mov.b32 {a, b}, %2; cvt.f32.f16 %0, a; cvt.f32.f16 %1, b;}"
-            : "=f"(two[0]), "=f"(two[1]) : "r"(column < COLUMNS ? bias[column / 2] : 0));
+        float2 two = widened(column < COLUMNS ? bias[column / 2] : 0);
 #pragma unroll
-        for (int at = 0; at < SLABS * 4; ++at) sums[at / 4][group * 4 + at % 4] = two[at % 2];
+        for (int at = 0; at < SLABS * 4; ++at) sums[at / 4][group * 4 + at % 4] = at % 2 ? two.y : two.x;
     }
+}
+
+struct Norm {
+    const float2* moments;  // [rows, MOMENTS]: sums, and sums of squares
+    const float4* columns;  // of each: what the gains give, then what the shifts and the bias give
+    float eps;
+};
+
+// A row's mean and variance. Rows past the end get the last one's.
+__device__ float2 spread(Norm norm, int row, int rows) {
+    float sum = 0, squares = 0;
+#pragma unroll
+    for (int at = 0; at < MOMENTS; ++at) {
+        float2 part = norm.moments[min(row, rows - 1) * MOMENTS + at];
+        sum += part.x, squares += part.y;
+    }
+    float mean = sum / DEPTH, variance = squares / DEPTH - mean * mean;
+    return {mean, (variance < 0 ? 0 : variance) + norm.eps};
+}
+
+// So that the sums need only be divided by their rows' deviations. Each of the four lanes that
+// share some rows returns one slab's two divisors, inverted.
+__device__ float2 start_from_norm(
+    float (&sums)[SLABS][64], Norm norm, int top, int left, u32 lane, int rows
+) {
+    float2 upper = spread(norm, top + lane % 4 * 64 + lane / 4, rows);
+    float2 lower = spread(norm, top + lane % 4 * 64 + lane / 4 + 8, rows);
+    float2 inverse = {rsqrtf(upper.y), rsqrtf(lower.y)};
+    float means[2 * SLABS], deviations[2 * SLABS];
+#pragma unroll
+    for (int at = 0; at < 2 * SLABS; ++at) {
+        means[at] = __shfl_sync(~0u, at % 2 ? lower.x : upper.x, at / 2, 4);
+        deviations[at] = __shfl_sync(~0u, at % 2 ? lower.y * inverse.y : upper.y * inverse.x, at / 2, 4);
+    }
+#pragma unroll
+    for (int group = 0; group < WIDE / 8; ++group) {
+        float4 two = __ldg(norm.columns + min(left + group * 8 + lane % 4 * 2, COLUMNS - 2) / 2);
+#pragma unroll
+        for (int at = 0; at < 2 * SLABS; ++at) {
+            float* pair = sums[at / 2] + group * 4 + at % 2 * 2;
+            pair[0] = deviations[at] * two.y - means[at] * two.x;
+            pair[1] = deviations[at] * two.w - means[at] * two.z;
+        }
+    }
+    return inverse;
 }
 
 // Returns the last stage, which is still being read.
@@ -141,14 +131,14 @@ __device__ u32 add_products(float (&sums)[SLABS][64], Shared shared, Ring ring, 
     for (int step = 0; step < STEPS; ++step, previous = ring.stage, ring.advance()) {
         u64 x = describe(shared.x(ring.stage)), weight = describe(shared.weight(ring.stage));
         wait_for(shared.filled(ring.stage), ring.lap);
-        asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
+        begin_products();
 #pragma unroll
         for (int part = 0; part < STEP / 16; ++part) {
 #pragma unroll
-            for (int slab = 0; slab < SLABS; ++slab)  // descriptors count in 16 bytes
+            for (int slab = 0; slab < SLABS; ++slab)
                 multiply(sums[slab], x + slab * 512 + part * 2, weight + part * 2);
         }
-        asm volatile("wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 1;" ::: "memory");
+        end_products<1>();
         release(shared.emptied(previous), step ? lane : 2);
     }
     return previous;
@@ -166,20 +156,20 @@ __device__ void load_angles(float4 (&angles)[8], const float4* table, int top, u
 // One warp's 16 x 64 sums, from `top` and `left`.
 __device__ void finish(
     const float* sums, int top, int left, u32 outbox, u32 lane,
-    const float4 (&angles)[8], uint4* out, int rows
+    float2 inverse, const float4 (&angles)[8], uint4* out, int rows
 ) {
     u32 narrow[16];
 #pragma unroll
     for (int at = 0; at < 16; ++at) {
-        float even = sums[2 * at], odd = sums[2 * at + 1];
-        even = activate(even), odd = activate(odd);
+        float gain = !MOMENTS ? 1 : at % 2 ? inverse.y : inverse.x;
+        float even = activate(sums[2 * at] * gain), odd = activate(sums[2 * at + 1] * gain);
         if (TURNED && left < TURNED) {
             float4 two = angles[at / 4 * 2 + at % 2];
             float c = at & 2 ? two.z : two.x, s = at & 2 ? two.w : two.y;
             float first = even * c - odd * s;
             odd = odd * c + even * s, even = first;
         }
-        asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(narrow[at]) : "f"(odd), "f"(even));
+        narrow[at] = narrowed(even, odd);
     }
     // Through shared memory, so that whole lines are written. This is faster than a bulk store.
     __syncwarp();
@@ -204,19 +194,19 @@ __device__ void finish(
 
 extern "C" __global__ void __cluster_dims__(2, 1, 1) __launch_bounds__(384, 1) ping_pong(
     const __grid_constant__ TensorMap x, const __grid_constant__ TensorMap weight,
-    const u32* bias, const float4* table, uint4* out, int rows
+    const u32* bias, const float4* table, uint4* out, int rows,
+    const float2* moments, const float4* columns, float eps
 ) {
     extern __shared__ __align__(1024) char memory[];
     Shared shared{(u32)__cvta_generic_to_shared(memory)};
     u32 warp = __shfl_sync(~0u, threadIdx.x / 32, 0), lane = threadIdx.x % 32;
     int pairs = (rows + TALL - 1) / TALL * PAIRS_ACROSS, stride = gridDim.x / 2;
     if (threadIdx.x < STAGES) {
-        asm volatile(
-            "mbarrier.init.shared::cta.b64 [%0], 1; mbarrier.init.shared::cta.b64 [%1], 8;"
-            "fence.mbarrier_init.release.cluster;"
-            :: "r"(shared.filled(threadIdx.x)), "r"(shared.emptied(threadIdx.x)) : "memory");
+        make_barrier(shared.filled(threadIdx.x), 1);
+        make_barrier(shared.emptied(threadIdx.x), 8);
     }
     meet_neighbour();
+    await_inputs();
 
     if (warp >= 8) {
         asm volatile("setmaxnreg.dec.sync.aligned.u32 24;");
@@ -229,23 +219,27 @@ extern "C" __global__ void __cluster_dims__(2, 1, 1) __launch_bounds__(384, 1) p
         for (int pair = blockIdx.x / 2 + group * stride; pair < pairs; pair += 2 * stride, turn += 2) {
             Tile tile(pair);
             float sums[SLABS][64];
-            start_from_bias(sums, bias, tile.left, lane);
+            float2 inverses = {};
+            int first = tile.top + warp % 4 * 16;
+            if (MOMENTS) inverses = start_from_norm(sums, {moments, columns, eps}, first, tile.left, lane, rows);
+            else start_from_bias(sums, bias, tile.left, lane);
             pin(sums);
             if (turn) asm volatile("bar.sync %0, 256;" :: "r"(1 + group) : "memory");
             u32 last = add_products(sums, shared, Ring(turn * STEPS), lane);
             if (pair + stride < pairs) asm volatile("bar.arrive %0, 256;" :: "r"(2 - group) : "memory");
-            asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory");
-            pin(sums);
+            await_products(), pin(sums);
             release(shared.emptied(last), lane);
 #pragma unroll
             for (int slab = 0; slab < SLABS; ++slab) {
-                int top = tile.top + slab * 64 + warp % 4 * 16;
+                int top = first + slab * 64;
+                float2 inverse = {
+                    __shfl_sync(~0u, inverses.x, slab, 4), __shfl_sync(~0u, inverses.y, slab, 4)};
                 float4 angles[8];
                 if (TURNED && tile.left < TURNED) load_angles(angles, table, top, lane);
 #pragma unroll
                 for (int side = 0; side < 2; ++side) {
-                    int left = tile.left + side * 64;
-                    finish(sums[slab] + side * 32, top, left, shared.outbox(warp), lane, angles, out, rows);
+                    u32 left = tile.left + side * 64, outbox = shared.outbox(warp);
+                    finish(sums[slab] + side * 32, top, left, outbox, lane, inverse, angles, out, rows);
                 }
             }
         }

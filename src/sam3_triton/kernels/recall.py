@@ -9,15 +9,12 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from sam3_triton.kernels import is_hopper
+from sam3_triton.kernels import runs_hoppers_own
 from sam3_triton.kernels.rotary import turn
-from sam3_triton.kernels.self_attention import mix
 from sam3_triton.network.layers import Linear
 from sam3_triton.network.memory import Past
 
-# Queries and keys at a time, warps and pipeline stages.
-_HOPPER_TILES = (128, 64, 8, 3)  # the fastest of 10 tried
-_SMALL_TILES = (64, 32, 4, 2)  # within 99 kB of shared memory
+_QUERIES, _STEP = 64, 32  # with two pipeline stages, within 99 kB of shared memory
 _ROWS = 32
 
 
@@ -36,26 +33,34 @@ def recall(x: Tensor, past: Past, q: Linear, k: Linear, cos: Tensor, sin: Tensor
         *(tokens, narrow, width, _ROWS),
     )
 
-    queries, step, warps, stages = (
-        _HOPPER_TILES if x.is_cuda and is_hopper(x.device) else _SMALL_TILES
-    )
-    parts = torch.empty_like(values, dtype=torch.float32)
-    scales = parts.new_empty(len(parts), tokens)
-    _attend[(triton.cdiv(tokens, queries), len(keys))](
-        TensorDescriptor.from_tensor(asking, [1, queries, width]),
-        TensorDescriptor.from_tensor(keys, [1, step, width]),
-        TensorDescriptor.from_tensor(values, [1, step, narrow]),
-        *(real, parts, scales, len(asking), slots, tokens, narrow, width, queries, step),
-        num_warps=warps,
-        num_stages=stages,
-    )
+    parts, scales = _each_memory(asking, keys, values, real)
     out, pointers = values.new_empty(tracks, tokens, narrow), past.pointers.shape[1]
     _join[(blocks, tracks)](
         *(asking, k(past.timed_pointers).contiguous(), past.pointers.contiguous()),
         *(past.real_pointers.contiguous(), real, parts, scales, out, len(asking)),
-        *(slots, pointers, tokens, narrow, width, _ROWS),
+        *(slots, len(parts) // len(keys), pointers, tokens, narrow, width, _ROWS),
     )
     return out
+
+
+def _each_memory(q: Tensor, k: Tensor, v: Tensor, real: Tensor) -> tuple[Tensor, Tensor]:
+    """Attention to each part of each memory alone, and log2 of each one's softmax sum."""
+    if runs_hoppers_own(q.device):
+        from sam3_triton.kernels import flash
+
+        if flash.suits(k, v, 1):
+            return flash.each_memory(q, k, v, real)
+    (_, tokens, narrow), width = v.shape, k.shape[-1]
+    parts = torch.empty_like(v, dtype=torch.float32)
+    scales = parts.new_empty(len(parts), tokens)
+    _attend[(triton.cdiv(tokens, _QUERIES), len(k))](
+        TensorDescriptor.from_tensor(q, [1, _QUERIES, width]),
+        TensorDescriptor.from_tensor(k, [1, _STEP, width]),
+        TensorDescriptor.from_tensor(v, [1, _STEP, narrow]),
+        *(real, parts, scales, len(q), real.shape[1], tokens, narrow, width, _QUERIES, _STEP),
+        num_stages=2,
+    )
+    return parts, scales
 
 
 @triton.jit
@@ -113,6 +118,21 @@ def _make_keys(
         tl.store(keys + (slot * TOKENS + token) * WIDTH + outer, tile.to(projection.dtype), inside)
 
 
+@triton.jit
+def _mix(
+    scores: tl.tensor,
+    values: tl.tensor,
+    top: tl.tensor,
+    total: tl.tensor,
+    mixed: tl.tensor,
+    SCALE: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    new_top = tl.maximum(top, tl.max(scores, 1) * SCALE)
+    shares, fade = tl.exp2(scores * SCALE - new_top[:, None]), tl.exp2(top - new_top)
+    total = total * fade + tl.sum(shares, 1)
+    return new_top, total, tl.dot(shares.to(values.dtype), values, mixed * fade[:, None])
+
+
 @triton.jit(do_not_specialize=["askers"])
 def _attend(
     q: tl.tensor_descriptor,
@@ -140,12 +160,12 @@ def _attend(
         for start in range(0, WHOLE, STEP):
             scores = tl.dot(asking, k.load([slot, start, 0]).reshape(STEP, WIDTH).T)
             values = v.load([slot, start, 0]).reshape(STEP, NARROW)
-            top, total, mixed = mix(scores, values, top, total, mixed, SCALE)
+            top, total, mixed = _mix(scores, values, top, total, mixed, SCALE)
         if WHOLE < TOKENS:
             last = tl.dot(asking, k.load([slot, WHOLE, 0]).reshape(STEP, WIDTH).T)
             last = tl.where(tl.arange(0, STEP)[None, :] < TOKENS - WHOLE, last, -1e30)
             rest = v.load([slot, WHOLE, 0]).reshape(STEP, NARROW)
-            top, total, mixed = mix(last, rest, top, total, mixed, SCALE)
+            top, total, mixed = _mix(last, rest, top, total, mixed, SCALE)
         query = first + tl.arange(0, QUERIES)
         row, inside = slot * TOKENS + query, query < TOKENS
         at = row[:, None] * NARROW + tl.arange(0, NARROW)[None, :]
@@ -165,6 +185,7 @@ def _join(
     out: tl.tensor,
     askers: int,
     SLOTS: tl.constexpr,
+    SPLITS: tl.constexpr,
     POINTERS: tl.constexpr,
     TOKENS: tl.constexpr,
     NARROW: tl.constexpr,
@@ -179,8 +200,9 @@ def _join(
     top = tl.full([ROWS], -1e30, tl.float32)
     total = tl.zeros([ROWS], tl.float32)
     mixed = tl.zeros([ROWS, NARROW], tl.float32)
-    for slot in tl.static_range(SLOTS):
-        filled, row = tl.load(real + track * SLOTS + slot), (track * SLOTS + slot) * TOKENS + asked
+    for split in tl.static_range(SLOTS * SPLITS):
+        filled = tl.load(real + track * SLOTS + split // SPLITS)
+        row = (track * SLOTS * SPLITS + split) * TOKENS + asked
         scale = tl.load(scales + row, filled, other=float("-inf"))
         part = tl.load(parts + row[:, None] * NARROW + inner, filled, other=0.0)
         new_top = tl.maximum(top, scale)
@@ -196,6 +218,6 @@ def _join(
         keys = tl.load(pointer_keys + at[:, None] * WIDTH + outer[None, :], held[:, None], 0.0)
         values = tl.load(pointers + at[:, None] * NARROW + inner, held[:, None], 0.0)
         scores = tl.where(held[None, :], tl.dot(asking, keys.T), float("-inf"))
-        top, total, mixed = mix(scores, values, top, total, mixed, SCALE)
+        top, total, mixed = _mix(scores, values, top, total, mixed, SCALE)
     out += (track * TOKENS + query[:, None]) * NARROW + inner
     tl.store(out, (mixed / total[:, None]).to(asking.dtype), query[:, None] < TOKENS)

@@ -13,7 +13,7 @@ def _tile(x: Tensor, columns: int) -> tuple[int, int, int, int]:
     """Rows, columns, warps that share the depth, and each one's step. Chosen on an H100."""
     (rows, depth), size = x.shape, x.element_size()
     if rows * columns >= 256_000:
-        return (64, 32, 1, 256 // size)
+        return (64, 32, 1, (256 if depth < 1024 else 128) // size)
     if depth < 1024:
         return (16, 32, 1, 512 // size)
     if columns > 2048:

@@ -1,5 +1,6 @@
 """Which kernel stands in for which of the network's operations."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -9,10 +10,12 @@ from torch import Tensor
 from sam3_triton import kernels
 from sam3_triton.kernels import attention, boxes, branches, matmul, norm, pixels, recall, rotary
 from sam3_triton.kernels.fp8 import Fp8Linear
+from sam3_triton.kernels.shrink import shrink
 from sam3_triton.kernels.small_linear import small_linear
-from sam3_triton.network import masks, memory, ops, queries
+from sam3_triton.network import clicks, masks, memory, ops, queries, vision
 
 _MANY_ROWS = 1024  # below this, cuBLAS has better tiles than ours
+_VERY_MANY_ROWS, _SHALLOW = 30_000, 256
 _SMALL_FP32 = 2048  # rows
 _SMALL_HALF = 2**27  # multiplications
 
@@ -22,7 +25,10 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None, activation: str | Non
         return NotImplemented
     if _is_small(x, weight):
         return small_linear(x, weight, bias, activation)
-    if activation and (product := _ping_pong(x, weight, bias, activation, None)) is not None:
+    # For these, cuBLAS would first clear its workspace, which takes a launch.
+    shallow = x.shape[:-1].numel() >= _VERY_MANY_ROWS and weight.shape[1] <= _SHALLOW
+    product = _ping_pong(x, weight, bias, activation, None) if activation or shallow else None
+    if product is not None:
         return product
     if activation == "gelu" and _worth_fusing(x, weight):
         return matmul.matmul(x, weight, bias, gelu=True)
@@ -49,6 +55,20 @@ def project_rotated(x: Tensor, packed: Any, cos: Tensor, sin: Tensor) -> tuple[T
     else:
         qkv = rotary.rotate(layer(x), cos, sin)
     return tuple(qkv.chunk(3, -1))
+
+
+def run_blocks(stream: Tensor, blocks: Sequence[Any], rotations: Sequence[Any]) -> Tensor:
+    if kernels.runs_hoppers_own(stream.device):
+        from sam3_triton.kernels import residual
+
+        if residual.suits(blocks[0], rotations[0]):
+            return residual.run_blocks(stream, blocks, rotations)
+    return NotImplemented
+
+
+def attend(q: Tensor, k: Tensor, v: Tensor, heads: int, padding: Tensor | None) -> Tensor:
+    q, k, v = (x.expand(max(len(q), len(k)), -1, -1) for x in (q, k, v))
+    return attention.attention(q, k, v, heads, padding)
 
 
 def laid_out(x: Tensor) -> Tensor:
@@ -97,7 +117,10 @@ _FROM_AMPERE: ops.Replacements = {
     ops.linear: linear,
     ops.attention: attention.attention,
     ops.edge_bias: boxes.edge_bias,
+    clicks.attend: attend,
+    memory.shrink: shrink,
     memory.recall: recall.recall,
+    vision.run_blocks: run_blocks,
 }
 
 

@@ -53,8 +53,16 @@ def _waves(places: Tensor, rates: Tensor) -> Tensor:
     return torch.cat([angles.sin(), angles.cos()], -1)
 
 
+@ops.replaceable
+def attend(q: Tensor, k: Tensor, v: Tensor, heads: int, padding: Tensor | None) -> Tensor:
+    """`ops.attention`, where the queries or the keys may be one row that serves every object."""
+    q, k, v = (part.unflatten(-1, (heads, -1)).transpose(1, 2) for part in (q, k, v))
+    bias = None if padding is None else padding.to(q.dtype)
+    return ops.spelled_out_attention(q, k, v, bias).transpose(1, 2).flatten(2)
+
+
 class NarrowAttention(nn.Module):
-    """Between a few tokens and many. Either side may be one row that serves every object."""
+    """Between a few tokens and many."""
 
     def __init__(self, w: Weights, width: int, heads: int, narrowing: int) -> None:
         super().__init__()
@@ -63,10 +71,8 @@ class NarrowAttention(nn.Module):
         self.output, self.heads = Linear.read(w / "o_proj", inner, width), heads
 
     def forward(self, x: ops.Normed, other: ops.Normed, padding: Tensor | None = None) -> Tensor:
-        parts = self.q(x.placed), self.k(other.placed), self.v(other.value)
-        q, k, v = (part.unflatten(-1, (self.heads, -1)).transpose(1, 2) for part in parts)
-        bias = None if padding is None else padding.to(q.dtype)
-        return self.output(ops.spelled_out_attention(q, k, v, bias).transpose(1, 2).flatten(2))
+        q, k, v = self.q(x.placed), self.k(other.placed), self.v(other.value)
+        return self.output(attend(q, k, v, self.heads, padding))
 
 
 class TwoWayLayer(nn.Module):

@@ -1,7 +1,7 @@
 """The tracker's memory: a frame and a mask made into one, and attention to those of the past."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -38,6 +38,11 @@ class ConvNeXtBlock(nn.Module):
         return x + self.narrow(self.widen(self.norm(self.mix(x)).value))
 
 
+@ops.replaceable
+def shrink(x: Tensor, conv: Any, norm: Any) -> Tensor:
+    return ops.ACTIVATIONS["gelu"](norm(conv(x)).value)
+
+
 class MemoryEncoder(nn.Module):
     def __init__(self, config: Config, weights: Weights) -> None:
         super().__init__()
@@ -70,8 +75,8 @@ class MemoryEncoder(nn.Module):
         share = torch.where(prompted[:, None, None, None], (logits > 0).float(), logits.sigmoid())
         x = share * self.config.sigmoid_scale_for_mem_enc + self.config.sigmoid_bias_for_mem_enc
         x = x.permute(0, 2, 3, 1)
-        for shrink, norm in zip(self.shrink, self.norms, strict=True):
-            x = ops.ACTIVATIONS["gelu"](norm(shrink(x)).value)
+        for conv, norm in zip(self.shrink, self.norms, strict=True):
+            x = shrink(x, conv, norm)
         x = self.of_mask(x).float() + self.of_image(click_feat_2.permute(0, 2, 3, 1))
         memory = self.project(self.fuse(x)).flatten(1, 2)
         is_empty = masks.flatten(1).amax(1) <= 0

@@ -84,17 +84,23 @@ def add_norm(
     stream: Tensor,  # [batch or 1, tokens, width]
     update: Tensor | None,  # [batch, tokens, width]
     position: Tensor | None,  # [batch or 1, tokens, width]
-    weight: Tensor,
-    bias: Tensor,
+    weight: Tensor | None,  # without it, the stream is only summed and narrowed
+    bias: Tensor | None,
     eps: float,
     dtype: torch.dtype,
     post: bool,  # whether the stream itself goes on normalised
 ) -> Normed:
     stream = stream.float() if update is None else stream.float() + update.float()
-    normed = F.layer_norm(stream, weight.shape, weight, bias, eps)
+    normed = stream if weight is None else F.layer_norm(stream, weight.shape, weight, bias, eps)
     value = normed.to(dtype)
     placed = value if position is None else (normed + position.float()).to(dtype)
     return Normed(normed if post else stream, value, placed)
+
+
+def add(
+    stream: Tensor, update: Tensor | None, position: Tensor | None, dtype: torch.dtype
+) -> Normed:
+    return add_norm(stream, update, position, None, None, 0.0, dtype, False)
 
 
 @replaceable

@@ -52,7 +52,7 @@ class QueryLayer(nn.Module):
     def read_prompt(
         self, x: ops.Normed, position: Tensor, prompt: Tensor, padding: Tensor
     ) -> ops.Normed:
-        x = x._replace(placed=(x.stream + position).to(x.value.dtype))
+        x = ops.add(x.stream, None, position, x.value.dtype)
         x = self.norm1(x.stream, self.self_attention(x), position)
         return self.norm2(x.stream, self.prompt_attention(x.placed, prompt, padding), position)
 

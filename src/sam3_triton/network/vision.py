@@ -1,5 +1,6 @@
 """The vision encoder: a windowed ViT, and a neck that makes a feature pyramid from it."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -71,6 +72,15 @@ class Block(nn.Module):
         return self.attention.output(ops.attention(q, k, v, self.attention.heads))
 
 
+@ops.replaceable
+def run_blocks(stream: Tensor, blocks: Sequence[Any], rotations: Sequence[Rotation]) -> Tensor:
+    """The stream after every block, narrowed."""
+    update: Any = None
+    for block, rotation in zip(blocks, rotations, strict=True):
+        stream, update = block(stream, update, rotation)
+    return (stream + update).to(update.dtype)
+
+
 class Backbone(nn.Module):
     def __init__(self, config: BackboneConfig, w: Weights) -> None:
         super().__init__()
@@ -105,11 +115,9 @@ class Backbone(nn.Module):
         x = images.to(self.embedding.dtype).reshape(-1, 3, count, order, patch, count, order, patch)
         x = x.permute(0, 2, 5, 3, 6, 1, 4, 7).reshape(-1, self.grid**2, 3 * patch * patch)
         patches = F.linear(F.pad(x, (0, self.padding)), self.embedding)
-        stream, update = self.norm(self.position, patches).stream, None
-        for block in self.blocks:
-            rotation = self.global_rotation if block.is_global else self.window_rotation
-            stream, update = block(stream, update, rotation)
-        return from_windows((stream + update).to(patches.dtype), self.grid, order)
+        stream, blocks = self.norm(self.position, patches).stream, list(self.blocks)
+        rotations = [self.global_rotation if x.is_global else self.window_rotation for x in blocks]
+        return from_windows(run_blocks(stream, blocks, rotations), self.grid, order)
 
 
 class PyramidLevel(nn.Module):
