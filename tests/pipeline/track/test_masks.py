@@ -1,3 +1,5 @@
+import shutil
+
 import numpy as np
 import pytest
 import torch
@@ -26,6 +28,26 @@ def test_holes_and_specks_are_those_that_scipy_finds(largest):
     assert (got.numpy() != inside).any()
     for ours, mask in zip(got.numpy(), inside, strict=True):
         np.testing.assert_array_equal(ours, cleaned_by_scipy(mask, largest))
+
+
+@pytest.mark.parametrize("largest", [1, 16])
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_the_kernel_finds_the_same_pieces(device, largest, monkeypatch, tmp_path):
+    pytest.importorskip("cuda.bindings")
+    from support.cuda_on_cpu import CpuProgram
+
+    from sam3_triton.kernels import pieces
+
+    if device == "cpu":
+        if not shutil.which("g++"):
+            pytest.skip("needs g++")
+        program = CpuProgram(pieces.program(largest), tmp_path)
+        monkeypatch.setattr(pieces, "program", lambda _: program)
+    shares = np.linspace(0, 1, 12)[:, None, None]
+    marked = torch.from_numpy(np.random.default_rng(0).random((12, 40, 40)) < shares)
+    marked[0, 3, :largest] = marked[0, 9, -largest - 1 :] = marked[0, -largest:, 20] = True
+    wanted = masks._piece_sizes(marked, largest).clamp(max=largest + 1)
+    assert torch.equal(pieces.piece_sizes(marked.to(device), largest).cpu(), wanted)
 
 
 def test_only_tracks_of_one_prompt_compete_for_a_pixel():

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from sam3_triton import kernels
 from sam3_triton.errors import InvalidInput
 from sam3_triton.masks import rle
 from sam3_triton.request import BY_HAND, Seed
@@ -31,6 +32,10 @@ def _piece_sizes(marked: Tensor, largest: int) -> Tensor:
     Each pixel takes the highest number around it, for as many steps as a small piece needs.
     Pixels that then share a number are a whole piece, unless one has a neighbour with another.
     """
+    if largest < 32 and kernels.compiles_cuda(marked.device):
+        from sam3_triton.kernels.pieces import piece_sizes
+
+        return piece_sizes(marked, largest)
     pixels = marked[0].numel()
     numbers = torch.arange(1.0, pixels + 1, device=marked.device).view(marked[0].shape) * marked
     for _ in range(largest - 1):
