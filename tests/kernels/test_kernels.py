@@ -22,13 +22,14 @@ from sam3_triton.kernels import (
     resize,
     rotary,
     run_lengths,
-    self_attention,
+    shrink,
     stand_ins,
 )
 from sam3_triton.kernels.small_linear import small_linear
 from sam3_triton.masks import rle
-from sam3_triton.network import masks, memory, ops, queries
-from sam3_triton.network.layers import Linear
+from sam3_triton.network import clicks, masks, memory, ops, queries
+from sam3_triton.network.layers import Conv, Linear, Norm
+from sam3_triton.network.weights import Weights
 from sam3_triton.pipeline import mask_rle, preprocess
 
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
@@ -88,11 +89,24 @@ def test_add_norm(width, shared, update, position, post):
 
 
 @twin
-@pytest.mark.parametrize("kind", ["none", "padding", "causal", "grid", "many keys", "wide grid"])
+def test_add_without_a_norm():
+    arguments = (exact(1, 7, 96), noise(3, 7, 96), noise(1, 7, 96), None, None, 0.0, torch.float16)
+    for got, wanted in zip(
+        norm.add_norm(*arguments, False), ops.add_norm(*arguments, False), strict=True
+    ):
+        assert torch.equal(got, wanted)
+
+
+@twin
+@pytest.mark.parametrize(
+    "kind", ["none", "padding", "causal", "grid", "many keys", "wide grid", "grids"]
+)
 def test_attention(kind):
     grid = 72 if kind == "wide grid" else 11
-    keys = {"grid": grid**2, "wide grid": grid * 10, "many keys": 1300}.get(kind, 65)
-    batch, heads, count, width = 2, 2, 65, 48 if kind == "causal" else 64
+    keys = {"grid": grid**2, "wide grid": grid * 10, "grids": grid * 5, "many keys": 1300}.get(
+        kind, 65
+    )
+    batch, heads, count, width = 4 if kind == "grids" else 2, 2, 65, 48 if kind == "causal" else 64
     q = noise(1, count, width).expand(batch, -1, -1)
     k, v = noise(batch, keys, 2 * width).chunk(2, -1)
     biases = {
@@ -103,21 +117,6 @@ def test_attention(kind):
         biases = [exact(batch, heads, count, side) * 3 for side in (grid, keys // grid)]
     wanted = ops.attention(q.float(), k.float(), v.float(), heads, *biases)
     assert_close(attention.attention(q, k, v, heads, *biases), wanted, 2e-3)
-
-
-@twin
-@pytest.mark.parametrize(("tokens", "width"), [(128, 128), (100, 64), (1030, 32)])
-def test_self_attention(tokens, width):
-    qkv = noise(2, tokens, 3 * width)
-    if not INTERPRETED and not self_attention.suits(qkv, qkv, 6):
-        pytest.skip("needs a Hopper GPU")
-    if tokens == 100:
-        qkv[1] = torch.nan  # must not reach its neighbour in the batch
-    items = slice(1 if tokens > 100 and INTERPRETED else 2)
-    q, k, v = qkv[items].chunk(3, -1)
-    got = self_attention.self_attention(q, k, v, 2)
-    wanted = ops.attention(q.float(), k.float(), v.float(), 2)
-    assert_close(got.nan_to_num(), wanted.nan_to_num(), 2e-3)
 
 
 @twin
@@ -136,6 +135,31 @@ def test_recall(shared):
     exact_layers = [layer.float() for layer in layers]
     wanted = memory.recall(x.float(), wide, *exact_layers, angles.cos(), angles.sin())
     assert_close(got, wanted, 5e-3)
+
+
+@twin
+@pytest.mark.parametrize(("inputs", "outputs"), [(1, 4), (4, 16)])
+def test_shrink(inputs, outputs):
+    conv = {"weight": noise(outputs, inputs, 3, 3), "bias": noise(outputs)}
+    gains = {"weight": exact(outputs), "bias": exact(outputs)}
+
+    def layers(dtype):
+        def weights(named):
+            return Weights(named.get, torch.device(DEVICE), dtype)
+
+        return Conv(weights(conv), inputs, outputs, 3, 2, 1), Norm(weights(gains), outputs, 1e-6)
+
+    x = noise(2, 26, 26, inputs)
+    wanted = memory.shrink(x, *layers(torch.float32))
+    assert_close(shrink.shrink(x, *layers(torch.float16)), wanted, 1e-3)
+
+
+@twin
+def test_one_row_attends_for_every_object():
+    few, many = noise(2, 9, 32), noise(1, 700, 32)
+    for q, k, padding in ((few, many, None), (many, few, ops.padding_bias(exact(2, 9) > -1))):
+        wanted = clicks.attend(q.float(), k.float(), k.float(), 2, padding)
+        assert_close(stand_ins.attend(q, k, k, 2, padding), wanted, 2e-3)
 
 
 @twin
@@ -202,7 +226,7 @@ def test_early_run_lengths_are_the_same_or_left_out(room, monkeypatch):
     _, second, _, fourth = run_lengths.encode(*arguments)[0]
     expected = [b"", second, b"", fourth] if room > 100 else [b""] * 4
     for unasked in (0, len(second), 10**6):
-        assert run_lengths.Encoding(*arguments, wanted, unasked).texts() == expected
+        assert run_lengths.Encoding(*arguments, unasked, wanted=wanted).texts() == expected
 
 
 def rotated(qkv, cos, sin):

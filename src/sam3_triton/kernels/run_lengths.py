@@ -2,9 +2,11 @@
 
 import itertools
 
+import numpy as np
 import torch
 import triton
 import triton.language as tl
+from numpy.typing import NDArray
 from torch import Tensor
 
 from sam3_triton.protocol.splicing import HEADROOM
@@ -17,29 +19,25 @@ _USUAL_BYTES = 256_000  # of a mask, at the most
 
 def encode(
     logits: Tensor, columns: Tensor, bands: Tensor, height: int
-) -> tuple[list[memoryview], Tensor]:
+) -> tuple[list[memoryview], NDArray[np.int32]]:
     """The strings, and each mask's xyxy bounds: zeros for an empty one."""
     texts, bounds, cells = [], [], columns.shape[1] * bands.shape[1]
-    for part in logits.split(max(1, _CELLS_AT_ONCE // cells)):
-        reach = part.new_full((len(part), 4), -(2**30), dtype=torch.int32)
-        own: list[memoryview] = []
+    at_once = max(1, _CELLS_AT_ONCE // cells)
+    for part in logits.split(at_once) if len(logits) > at_once else [logits]:
+        given = (part, columns, bands, height, len(part) * _USUAL_BYTES)
         # A few masks are sure to have room for their runs, so the host waits only once.
         few = 2 * len(part) * (cells + _BLOCK) <= _EARLY_RUNS
-        for wanted in [*[part.new_ones(len(part), dtype=torch.bool)] * few, None]:
-            if not any(own):
-                expected = len(part) * _USUAL_BYTES
-                encoding = Encoding(part, columns, bands, height, wanted, expected, reach)
-                arriving = reach.to("cpu", non_blocking=True)
-                own = encoding.texts()
-        bounds.append(arriving)
+        encoding = Encoding(*given, early=few, bounds=True)
+        if not any(own := encoding.texts()):
+            own = Encoding(*given, early=False).texts()
+        bounds.append(encoding.bounds())
         # Copied, so that the next pass can reuse the pinned memory.
         texts += [memoryview(bytes(counts)) for counts in own]
-    reach = torch.cat(bounds)
-    return texts, reach.abs() * (reach[:, 2:3] > 0)
+    return texts, np.concatenate(bounds)
 
 
 class Encoding:
-    """With `wanted`, it only queues work. Skipped masks, and all if room runs out, come empty."""
+    """An `early` one only queues work. Skipped masks, and all if its room runs out, come empty."""
 
     def __init__(
         self,
@@ -47,42 +45,51 @@ class Encoding:
         columns: Tensor,
         bands: Tensor,
         height: int,
+        expected: int,  # bytes to send to the host unasked, which saves a round trip
+        early: bool = True,
         wanted: Tensor | None = None,
-        expected: int = 0,  # bytes to send to the host unasked, which saves a round trip
-        reach: Tensor | None = None,  # [masks, 4], raised to -left, -top, right and bottom
+        bounds: bool = False,
     ) -> None:
         masks, rows, sources = logits.shape
         width, band_count = columns.shape[1], bands.shape[1]
-        blocks = triton.cdiv(width * band_count + 1, _BLOCK)
-        asked = logits.new_ones(masks, dtype=torch.bool) if wanted is None else wanted
+        blocks = -(-(width * band_count + 1) // _BLOCK)
+        self._sides, self._masks = (width, height), masks
+        # One buffer, cleared and sent once: where each text stops, then how far each mask reaches.
+        marks = logits.new_zeros(masks * 5, dtype=torch.int32)
         by_column = logits.transpose(1, 2).contiguous()
-        shared = (by_column, asked, columns, bands, rows, sources, height, width, band_count)
-        counts = logits.new_empty(masks * blocks, dtype=torch.int32)
+        shared = (by_column, wanted, columns, bands, rows, sources, height, width, band_count)
+        counts = marks.new_empty(masks * blocks)
         _find_flips[(blocks, masks)](*shared, counts, counts, 0, None, False, _BLOCK)
         ends = counts.cumsum(0, dtype=torch.int32)
-        room = int(ends[-1]) if wanted is None else min(_EARLY_RUNS, 2 * _BLOCK * len(counts))
-        positions = ends.new_empty(room)
+        room = min(_EARLY_RUNS, 2 * _BLOCK * masks * blocks) if early else int(ends[-1])
+        positions, reach = ends.new_empty(room), marks if bounds else None
         _find_flips[(blocks, masks)](*shared, ends, positions, room, reach, True, _BLOCK)
 
         # A run takes at most 7 characters, and where there are many, little more than one.
-        self._text = logits.new_empty(room * (7 if wanted is None else 2), dtype=torch.uint8)
-        self._stops = ends.new_zeros(masks)
-        lengths = ends.new_empty(triton.cdiv(room, _BLOCK))
-        spelling = (positions, room, ends, blocks, masks, self._text, len(self._text), self._stops)
+        text_room = room * (2 if early else 7)
+        self._text = logits.new_empty(text_room, dtype=torch.uint8)
+        lengths = ends.new_empty(-(-room // _BLOCK))
+        spelling = (positions, room, ends, blocks, masks, self._text, text_room, marks)
         _write_digits[lengths.shape](*spelling, lengths, False, _BLOCK)
         _write_digits[lengths.shape](*spelling, lengths.cumsum(0, dtype=torch.int32), True, _BLOCK)
-        self._arriving = self._stops.to("cpu", non_blocking=True)
+        self._marks = marks.to("cpu", non_blocking=True).numpy()
         self._sent = self._send(expected)
 
     def texts(self) -> list[memoryview]:
         self._wait()
-        stops = list(itertools.accumulate([0, *self._arriving.tolist()], max))
+        stops = list(itertools.accumulate([0, *self._marks[: self._masks].tolist()], max))
         if stops[-1] > len(self._text):
-            return [memoryview(b"")] * len(self._stops)
+            return [memoryview(b"")] * self._masks
         if stops[-1] > len(self._sent):
             self._sent = self._send(stops[-1])
             self._wait()
         return [self._sent[start:stop] for start, stop in itertools.pairwise(stops)]
+
+    def bounds(self) -> NDArray[np.int32]:
+        """Call it after `texts`."""
+        reach = self._marks[self._masks :].reshape(-1, 4).copy()
+        reach[:, :2] = (self._sides - reach[:, :2]) * (reach[:, 2:3] > 0)
+        return reach
 
     def _send(self, count: int) -> memoryview:
         text = self._text[:count]
@@ -138,10 +145,11 @@ def _find_flips(
     BLOCK: tl.constexpr,
 ) -> None:
     block = counts + tl.program_id(1) * tl.num_programs(0) + tl.program_id(0)
-    if tl.load(wanted + tl.program_id(1)) == 0:
-        if not WRITE:
-            tl.store(block, 0)
-        return
+    if wanted is not None:  # noqa: SIM102 (known when compiling)
+        if tl.load(wanted + tl.program_id(1)) == 0:
+            if not WRITE:
+                tl.store(block, 0)
+            return
     index = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     cells = width * band_count
     mask = logits + tl.program_id(1).to(tl.int64) * sources * rows
@@ -164,10 +172,12 @@ def _find_flips(
         if reach is not None:
             upper = tl.where(first > 0, top, top + steps).to(tl.int32)
             lower = tl.where(last > 0, top + span + 1, top + steps).to(tl.int32)
-            sides = (-(cell // band_count), -upper, cell // band_count + 1, lower)
+            # Each side's distance from the image's opposite edge, so that an empty mask has zeros.
+            sides = (width - cell // band_count, height - upper, cell // band_count + 1, lower)
+            reach += tl.num_programs(1) + 4 * tl.program_id(1)
             for side in tl.static_range(4):
-                farthest = tl.max(tl.where((first > 0) | (last > 0), sides[side], -(2**30)))
-                tl.atomic_max(reach + 4 * tl.program_id(1) + side, farthest, sem="relaxed")
+                farthest = tl.max(tl.where((first > 0) | (last > 0), sides[side], 0))
+                tl.atomic_max(reach + side, farthest, sem="relaxed")
     else:
         tl.store(block, tl.sum(flips))
 

@@ -44,7 +44,7 @@ def outline(
         from sam3_triton.kernels.run_lengths import encode
 
         encoded, bounds = encode(logits, columns, bands, height)
-        return encoded, bounds.numpy().astype(np.float32)
+        return encoded, bounds.astype(np.float32)
     changes = (_changes(mask.float(), columns, bands, height) for mask in logits)
     texts = [rle.from_changes(x.cpu().numpy(), height * width).encode() for x in changes]
     return [memoryview(text) for text in texts], rle.bounds(texts, height, width)
@@ -127,7 +127,7 @@ class EarlyMasks:
         mapping = tables(logits.shape[2:], height, width, logits.device)
         likely = logits.flatten(0, 1)[places]
         self._places = places.to("cpu", non_blocking=True)
-        self._encoding = Encoding(likely, *mapping, height, best > 0, expected_bytes)
+        self._encoding = Encoding(likely, *mapping, height, expected_bytes, wanted=best > 0)
 
     def texts(self) -> dict[tuple[int, int], memoryview]:
         """By prompt row and query rank."""

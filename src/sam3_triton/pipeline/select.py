@@ -109,18 +109,18 @@ def read_masks(
 ) -> list[Selected]:
     """Each object's answer, or its three alternatives."""
     logits, scores = decoded["click_masks"], decoded["click_scores"]
-    # Chosen on the GPU, so that the host waits only for the masks.
-    places = scores[:, 1:].argsort(dim=1, descending=True, stable=True) + 1
-    if not alternatives:  # the first mask is for hints that leave no doubt; the others are guesses
-        one_click = torch.tensor([[len(x) == 1 and isinstance(x[0], Point)] for x in objects])
-        places = places[:, :1] * (
-            upload(one_click, logits.device) | (decoded["stability_margin"] < 0)
-        )
+    margins, guesses = decoded["stability_margin"], scores[:, 1:]
+    # Chosen on the GPU, so that the host waits only for the masks. Each step costs it a launch.
+    if alternatives:
+        places = guesses.argsort(dim=1, descending=True, stable=True) + 1
+    else:  # the first mask is for hints that leave no doubt; the others are guesses
+        places = guesses.argmax(1, keepdim=True) + 1
+        one_click = [[len(x) == 1 and isinstance(x[0], Point)] for x in objects]
+        if not all(x for (x,) in one_click):
+            places *= upload(torch.tensor(one_click), logits.device) | (margins < 0)
+    chosen = logits.gather(1, places[..., None, None].expand(-1, -1, *logits.shape[2:]))
     sums = logits.sum((1, 2, 3), dtype=torch.float32)[:, None]
-    numbers = Download(
-        torch.cat([scores.gather(1, places), scores, decoded["stability_margin"], sums], 1)
-    )
-    chosen = logits.take_along_dim(places[..., None, None], 1)
+    numbers = Download(torch.cat([scores.gather(1, places), scores, margins, sums], 1))
     masks, boxes = outline(chosen.flatten(0, 1), size[1], size[0])
     best = finite(numbers.wait().numpy())[:, : places.shape[1]]
     best = best.clip(0, 1)  # SAM 3.1 has no sigmoid to bound its scores
