@@ -162,6 +162,32 @@ def test_many_prompts_answer_as_if_asked_alone(model):
         assert_same(together[together.prompt_indexes == index], alone)
 
 
+@pytest.mark.parametrize("tail", ["", " as seen here"])
+def test_masks_that_are_painted_late_are_the_same(model, tail):
+    prompts = [*MANY, *(f"{shape} {n}{tail}" for n in range(5) for shape in SHAPES), CIRCLE]
+    together = model.segment(SCENE, prompts, use_cache=False)
+    assert together.prompt_indexes.min() < 32 <= together.prompt_indexes.max()
+    for index in {*together.prompt_indexes[::4].tolist(), 0, len(prompts) - 1}:
+        alone = model.segment(SCENE, prompts[index], use_cache=False)
+        assert_same(together[together.prompt_indexes == index], alone)
+
+
+def test_of_many_prompts_only_those_in_the_answer_get_pixels(model, monkeypatch):
+    painted, paint = [], model.runner.paint
+
+    def spoilt(pyramid, sketches):
+        painted.extend(len(filters) for _, filters in sketches)
+        return paint(pyramid, sketches) * gain
+
+    monkeypatch.setattr(model.runner, "paint", spoilt)
+    gain = 1
+    found = model.segment(SCENE, MANY, max_detections=3)
+    assert sorted(painted) == sorted(np.unique(found.prompt_indexes, return_counts=True)[1])
+    gain = torch.nan
+    with pytest.raises(ServerError, match="not finite"):
+        model.segment(SCENE, MANY)
+
+
 def test_a_semantic_mask_covers_its_prompts_objects(pipeline):
     found = pipeline.segment(SCENE, ["circle", "ring"], semantic=True)
     for index in range(2):

@@ -41,7 +41,7 @@ class FusionLayer(nn.Module):
 
 
 class Found(NamedTuple):
-    """Queries are sorted, best first."""
+    """Queries are sorted, best first. The last two mean nothing where masks were not wanted."""
 
     pred_boxes: Tensor
     pred_logits: Tensor
@@ -69,18 +69,20 @@ class Decoder(nn.Module):
         prompt_features: Tensor,
         prompt_mask: Tensor,
         skips: tuple[Tensor, Tensor] | None = None,  # fpn_feat_0 and fpn_feat_1
+        masks: bool = True,
     ) -> Found:
-        """Without `skips`, nothing is done at the masks' resolution."""
+        """Without `skips`, nothing is done at the masks' resolution; without `masks`, at all."""
         position = ops.tokens(fpn_pos_2)
         prompt, padding = prompt_features.to(self.dtype), ops.padding_bias(prompt_mask)
         stream, update = ops.tokens(fpn_feat_2), None
         for layer in self.fusion:
             stream, update = layer(stream, update, position, prompt, padding)
-        fused = stream if update is None else stream + update
-        image, placed = fused.to(self.dtype), (fused + position).to(self.dtype)
+        fused, image, placed = ops.add(stream, update, position, self.dtype)
 
         def without_queries() -> tuple[Tensor, Tensor]:
             mean = self.scorer.summarise(prompt_features, prompt_mask)
+            if not masks:
+                return mean, mean
             coarse = self.masks.coarse(fused, prompt, padding)
             return mean, self.masks.pixels(coarse, *skips) if skips else coarse
 
@@ -91,7 +93,8 @@ class Decoder(nn.Module):
         boxes, queries = (
             x.gather(1, order[..., None].expand(-1, -1, x.shape[-1])) for x in (boxes, queries)
         )
-        return Found(boxes, logits.clamp(-12, 12), presence, self.masks.filters(queries), features)
+        filters = self.masks.filters(queries) if masks else queries
+        return Found(boxes, logits.clamp(-12, 12), presence, filters, features)
 
     def forward(
         self,

@@ -43,9 +43,9 @@ class TextEncoder(nn.Module):
         self.projection = Linear.read(weights / "text_projection", width, config.width)
 
     def forward(self, input_ids: Tensor, attention_mask: Tensor) -> tuple[Tensor, Tensor]:
-        mask = attention_mask != 0
-        bias = self.causal + ops.padding_bias(mask)
-        stream, update = self.position, F.embedding(input_ids, self.words)
+        mask, length = attention_mask != 0, input_ids.shape[1]
+        bias = self.causal[:length, :length] + ops.padding_bias(mask)
+        stream, update = self.position[:, :length], F.embedding(input_ids, self.words)
         for layer in self.layers:
             stream, update = layer(stream, update, bias)
         return self.projection(self.norm(stream, update).value).float(), mask

@@ -1,32 +1,30 @@
 """The task of finding every object that matches a prompt."""
 
+from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple, cast
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
-from torch import Tensor
 
 from sam3_triton import selection
-from sam3_triton.contract import DECODER, GEOMETRY
+from sam3_triton.contract import GEOMETRY, MAX_PROMPTS
 from sam3_triton.detections import Detections
 from sam3_triton.errors import InvalidInput, Unsupported
 from sam3_triton.exemplars import Exemplar
 from sam3_triton.limits import Limits
 from sam3_triton.masks.rle import Packed
-from sam3_triton.pipeline import mask_rle, prompting
-from sam3_triton.pipeline.job import Handler, Job, finite
-from sam3_triton.pipeline.mask_rle import EarlyMasks, encode_as_bytes, encode_masks
+from sam3_triton.pipeline import prompting
+from sam3_triton.pipeline.job import Handler, Job
+from sam3_triton.pipeline.passes import DecoderPass, PaintedPass, Sketch, SketchedPass, paint
 from sam3_triton.pipeline.phrases import Phrases, Texts
 from sam3_triton.pipeline.tokenizer import Tokenizer
 from sam3_triton.prompts import Box, Prompt, clipped
 from sam3_triton.request import DetectRequest
-from sam3_triton.runners.base import Download, upload
 
-SCORING = ("pred_boxes", "pred_logits", "presence_logits")
 _FEW_PROMPTS = 4
+_SKETCHES_KEPT = 4 * MAX_PROMPTS  # prompts, of 2.7 MB each at full size
 FEWEST_MASKS = 32
 _FEWEST_BYTES = 100_000
 
@@ -35,7 +33,7 @@ class _Object(NamedTuple):
     score: float
     prompt: int
     box: NDArray[np.float32]
-    rle: memoryview
+    rle: "memoryview | Sketch"
 
 
 @dataclass
@@ -113,7 +111,7 @@ class Detect(Handler):
         request = replace(
             job.request,
             prompts=tuple(parts),
-            masks=job.request.masks or _compares_masks(job),
+            masks=_needs_masks(job),
             max_detections=None,
             one_label=False,
         )
@@ -134,60 +132,82 @@ class Detect(Handler):
             semantic_rles=[] if request.semantic else None,
         )
         objects: list[_Object] = []
-        for chunk in prompting.chunks(range(len(job.prompts))):
+        for chunk, decoding in self._queued(job):
             # Out of pinned memory, which is never given back, so that this chunk can reuse it.
             objects = list(map(_unpinned, objects))
-            objects += self._detect_chunk(job, chunk, found, objects)
+            objects += self._read(job, chunk, decoding, found, objects)
             objects.sort(key=lambda item: -item.score)
             objects = objects[: _most(job)]
+            # Later prompts may yet push these objects out, and then they need no masks.
+            if chunk[-1] + 1 == len(job.prompts) or (chunk[-1] + 1) % _SKETCHES_KEPT == 0:
+                objects = self._painted(job, objects)
 
         return replace(
             found,
             boxes=np.array([item.box for item in objects], np.float32).reshape(-1, 4),
             scores=np.array([item.score for item in objects], np.float32),
             prompt_indexes=np.array([item.prompt for item in objects], np.int32),
-            rles=cast(list[str], Packed([item.rle for item in objects])),
+            rles=cast(list[str], Packed([cast(memoryview, item.rle) for item in objects])),
         )
 
-    def _detect_chunk(
-        self, job: DetectJob, chunk: Sequence[int], found: Detections, earlier: list[_Object]
+    def _painted(self, job: DetectJob, objects: list[_Object]) -> list[_Object]:
+        if not (sketches := [x.rle for x in objects if isinstance(x.rle, Sketch)]):
+            return objects
+        rles = iter(paint(self._runner, job, sketches, self._turn))
+        return [x._replace(rle=next(rles)) if isinstance(x.rle, Sketch) else x for x in objects]
+
+    def _queued(self, job: DetectJob) -> Iterator[tuple[Sequence[int], DecoderPass]]:
+        """Where it paints nothing, a pass is queued early, to run while the last one is read."""
+        request = job.request
+        many = self._runner.paints_apart and len(job.prompts) > _FEW_PROMPTS
+        sketched = many and _needs_masks(job) and not request.semantic
+        ahead = many and not request.semantic
+        waiting: deque[tuple[Sequence[int], DecoderPass]] = deque()
+        for chunk in prompting.chunks(range(len(job.prompts))):
+            with self._turn:
+                waiting.append((chunk, self._queue(job, chunk, sketched)))
+            if len(waiting) > ahead:
+                yield waiting.popleft()
+        yield from waiting
+
+    def _queue(self, job: DetectJob, chunk: Sequence[int], sketched: bool) -> DecoderPass:
+        request, prompts = job.request, [job.prompts[index] for index in chunk]
+        with job.watch("geometry"):
+            geometry = prompting.encode_geometry(
+                self._runner, prompts, job.features, job.size, job.geometry
+            )
+        text = [job.texts.tokens[job.texts.ids[index]] for index in chunk]
+        inputs = job.features | prompting.join(text, geometry)
+        if sketched:
+            return SketchedPass(self._runner, job, inputs)
+        masks = min(_most(job) or self._usual_masks, self._spec.queries) * _needs_masks(job)
+        decoding = PaintedPass(self._runner, job, inputs, masks, request.semantic)
+        if masks:
+            thresholds = request.thresholds[chunk[0] : chunk[-1] + 1]
+            decoding.encode_early(thresholds, _most(job), self._usual_bytes)
+        return decoding
+
+    def _read(
+        self,
+        job: DetectJob,
+        chunk: Sequence[int],
+        decoding: DecoderPass,
+        found: Detections,
+        earlier: list[_Object],
     ) -> list[_Object]:
         """Also adds what belongs to whole prompts to `found`."""
-        request, (width, height) = job.request, job.size
-        prompts = [job.prompts[index] for index in chunk]
-        with self._turn:
-            with job.watch("geometry"):
-                geometry = prompting.encode_geometry(
-                    self._runner, prompts, job.features, job.size, job.geometry
-                )
-            text = [job.texts.tokens[job.texts.ids[index]] for index in chunk]
-            inputs = job.features | prompting.join(text, geometry)
-            masks = request.masks or _compares_masks(job)
-            painted = min(_most(job) or self._usual_masks, self._spec.queries) if masks else 1
-            wanted = [*SCORING, *["pred_masks"] * masks, *["semantic_seg"] * request.semantic]
-            out = self._decode(job, inputs, painted, wanted)
-            reading, early = Reading(out, wanted), None
-            if masks and mask_rle.has_kernel(out["pred_masks"], height, width):
-                with job.watch("masks"):
-                    thresholds = request.thresholds[chunk[0] : chunk[-1] + 1]
-                    early = EarlyMasks(out, thresholds, _most(job), job.size, self._usual_bytes)
-        scores, boxes = reading.result(width, height)
+        scores, boxes = decoding.reading.result(*job.size)
         rows, ranks = self._choose(job, chunk, scores, boxes, earlier)
-
-        needed = int(ranks.max(initial=-1)) + 1
-        if masks and _most(job) is None:
+        rles: Sequence[memoryview | Sketch] = [memoryview(b"")] * len(rows)
+        if _needs_masks(job) and _most(job) is None:
+            needed = int(ranks.max(initial=-1)) + 1
             self._usual_masks = max(FEWEST_MASKS, needed * 3 // 2, self._usual_masks * 9 // 10)
-        if masks and needed > painted:
-            out = self._decode(job, inputs, needed, wanted)
-            Reading(out, wanted).result(width, height)
-        rles = [memoryview(b"")] * len(rows)
-        with job.watch("masks"):
-            if masks and len(rows):
-                pairs = list(zip(rows.tolist(), ranks.tolist(), strict=True))
-                rles = _encode(out["pred_masks"], pairs, early.texts() if early else {}, job.size)
-                self._usual_bytes = _FEWEST_BYTES + sum(map(len, rles)) * 5 // 4
-            if found.semantic_rles is not None:
-                found.semantic_rles.extend(encode_masks(out["semantic_seg"][:, 0], height, width))
+        if _needs_masks(job) and len(rows):
+            rles = decoding.masks(list(zip(rows.tolist(), ranks.tolist(), strict=True)))
+            size = sum(len(x) for x in rles if isinstance(x, memoryview))
+            self._usual_bytes = _FEWEST_BYTES + size * 5 // 4
+        if found.semantic_rles is not None:
+            found.semantic_rles.extend(cast(PaintedPass, decoding).semantic_masks())
 
         found.best_scores[list(chunk)] = scores.max(1)
         found.warnings.extend(self._cap_warnings(job, chunk, scores))
@@ -195,12 +215,6 @@ class Detect(Handler):
             _Object(float(scores[row, rank]), chunk[row], boxes[row, rank], rle)
             for row, rank, rle in zip(rows, ranks, rles, strict=True)
         ]
-
-    def _decode(
-        self, job: DetectJob, inputs: dict[str, Tensor], masks: int, wanted: list[str]
-    ) -> dict[str, Tensor]:
-        with job.watch("decoder"):
-            return self._runner.run(DECODER, inputs | {"mask_ranks": torch.arange(masks)}, wanted)
 
     def _choose(
         self,
@@ -251,25 +265,13 @@ class Detect(Handler):
         return Exemplar(label, values, spec.name, spec.fingerprint, spec.image_size)
 
 
-def _encode(
-    logits: Tensor,
-    pairs: list[tuple[int, int]],  # prompt row and query rank
-    known: dict[tuple[int, int], memoryview],
-    size: tuple[int, int],
-) -> list[memoryview]:
-    if rest := [pair for pair in pairs if pair not in known]:
-        rows, ranks = upload(torch.tensor(rest), logits.device).T
-        known |= zip(rest, encode_as_bytes(logits[rows, ranks], *size[::-1]), strict=True)
-    return [known[pair] for pair in pairs]
-
-
 def _passes(request: DetectRequest) -> int:
     """How many prompts the decoder is given."""
     return sum(map(len, selection.separate(request.prompts, request.group_similar)))
 
 
 def _unpinned(item: _Object) -> _Object:
-    if isinstance(item.rle.obj, bytes):
+    if isinstance(item.rle, Sketch) or isinstance(item.rle.obj, bytes):
         return item
     return item._replace(rle=memoryview(bytes(item.rle)))
 
@@ -278,25 +280,10 @@ def _compares_masks(job: DetectJob) -> bool:
     return job.request.one_label and len(job.prompts) > 1
 
 
+def _needs_masks(job: DetectJob) -> bool:
+    return job.request.masks or _compares_masks(job)
+
+
 def _most(job: DetectJob) -> int | None:
     """How many objects need keeping. Doubles must go before the best are counted."""
     return None if _compares_masks(job) else job.request.max_detections
-
-
-class Reading:
-    """Scores and boxes on their way to the host."""
-
-    def __init__(self, out: dict[str, Tensor], wanted: list[str]) -> None:
-        prompts, self._queries = out["pred_logits"].shape
-        sums = [out[name].sum((1, 2, 3), dtype=torch.float32) for name in wanted[len(SCORING) :]]
-        parts = [*(out[name] for name in SCORING), *sums]
-        values = torch.cat([part.reshape(prompts, -1).float() for part in parts], 1)
-        self._values = Download(values)
-
-    def result(self, width: int, height: int) -> tuple[selection.Floats, selection.Floats]:
-        """Scores [prompts, queries], and boxes in pixels."""
-        scale = np.array([width, height, width, height], np.float32)
-        values = finite(self._values.wait().numpy())
-        first, last = 4 * self._queries, 5 * self._queries
-        boxes = values[:, :first].reshape(len(values), -1, 4).clip(0, 1) * scale
-        return selection.score(values[:, first:last], values[:, last : last + 1]), boxes

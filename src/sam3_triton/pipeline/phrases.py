@@ -40,7 +40,8 @@ class Phrases:
     def encode(self, batch: Sequence[Texts]) -> None:
         """Whatever `look_up` did not find."""
         encoded: dict[Ids, Tokens] = {}
-        for chunk in chunks(list(dict.fromkeys(phrase for texts in batch for phrase in texts.new))):
+        new = dict.fromkeys(phrase for texts in batch for phrase in texts.new)
+        for chunk in chunks(list(new), self._runner.most_phrases):
             input_ids, mask = self._tokenizer.pad(chunk)
             out = self._runner.run(TEXT, {"input_ids": input_ids, "attention_mask": mask})
             rows = zip(out["text_features"], out["text_mask"], strict=True)

@@ -118,9 +118,9 @@ def _check_known(what: str, given: Collection[str], known: Collection[str], vers
 
 def _read_prompts(given: list[Any], limits: Limits, version: Any) -> tuple[Prompt, ...]:
     limits.check_prompt_count(len(given))
-    prompts = []
+    prompts, known = [], [item.name for item in fields(Prompt)]
     for number, raw in enumerate(map(dict, given), 1):
-        _check_known("field", raw, [item.name for item in fields(Prompt)], version)
+        _check_known("field", raw, known, version)
         limits.check_box_count(number, len(boxes := raw.pop("boxes", ())))
         exemplar = Exemplar.from_json(saved) if (saved := raw.pop("exemplar", None)) else None
         prompts.append(Prompt(boxes=[Box(*box) for box in boxes], exemplar=exemplar, **raw))

@@ -7,7 +7,11 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import Tensor
 
+from sam3_triton.contract import MAX_PROMPTS
+
 Tensors = dict[str, Tensor]
+# What the decoder has before any work at the masks' resolution: coarse features, and filters.
+SKETCH = ("features", "filters")
 _INLINE = 65_536  # the driver sends up to this many bytes with the command itself
 _ONE_THREAD = 2_000_000  # bytes that are copied sooner than the threads of PyTorch wake
 _LARGEST_PINNED = 32_000_000  # pinned memory is kept for reuse, never given back
@@ -16,6 +20,8 @@ _LARGEST_PINNED = 32_000_000  # pinned memory is kept for reuse, never given bac
 class Runner(ABC):
     device: torch.device  # where outputs appear, and where inputs are best left
     only_queues = False  # whether `run` returns long before the GPU has done the work
+    most_phrases = MAX_PROMPTS  # in one call of the text encoder
+    paints_apart = False  # whether the decoder can give `SKETCH`, for `paint`
 
     @abstractmethod
     def run(
@@ -27,6 +33,10 @@ class Runner(ABC):
         (by default, its `output_names`), belongs to the caller and is valid on the caller's
         current CUDA stream. Threads may call this at the same time.
         """
+
+    def paint(self, pyramid: Mapping[str, Tensor], sketches: Sequence[Sequence[Tensor]]) -> Tensor:
+        """Logits [masks, side, side], from each of these prompts' features and chosen filters."""
+        raise NotImplementedError
 
 
 def current_device(kind: str) -> torch.device:

@@ -13,9 +13,10 @@ from torch import Tensor
 from sam3_triton import selection
 from sam3_triton.contract import DECODER, ModelSpec
 from sam3_triton.pipeline import prompting
-from sam3_triton.pipeline.detect import FEWEST_MASKS, SCORING, Reading
+from sam3_triton.pipeline.detect import FEWEST_MASKS
 from sam3_triton.pipeline.job import Job
 from sam3_triton.pipeline.mask_rle import encode_as_bytes
+from sam3_triton.pipeline.passes import SCORING, Reading
 from sam3_triton.pipeline.track.fates import Sightings, least_to_start
 from sam3_triton.prompts import Prompt
 from sam3_triton.runners.base import Runner, upload
@@ -125,5 +126,5 @@ class Finder:
     ) -> tuple[Tensor, selection.Floats, selection.Floats]:
         with self._turn, job.watch("decoder"):
             out = self._runner.run(DECODER, inputs | {"mask_ranks": torch.arange(masks)}, _WANTED)
-            reading = Reading(out, _WANTED)
+            reading = Reading(out, ["pred_masks"])
         return out["pred_masks"], *reading.result(*job.size)

@@ -7,13 +7,12 @@ anyway, and their memory then does not grow with the batch.
 
 import logging
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 
 from sam3_triton import kernels
-from sam3_triton.contract import BACKBONE_FEATURES as BACKBONE_FEATURES
 from sam3_triton.contract import (
     CLICK_DECODER,
     CLICK_NECK,
@@ -25,20 +24,10 @@ from sam3_triton.contract import (
     TRACK_DECODER,
     VISION,
 )
-from sam3_triton.contract import MAX_BOXES as MAX_BOXES
-from sam3_triton.contract import MAX_CLICKS as MAX_CLICKS
-from sam3_triton.contract import MAX_OBJECTS as MAX_OBJECTS
-from sam3_triton.contract import MAX_PROMPTS as MAX_PROMPTS
-from sam3_triton.contract import PADDING_LABEL as PADDING_LABEL
-from sam3_triton.contract import STAGES as STAGES
 from sam3_triton.deployment import Deployment
-from sam3_triton.errors import InvalidInput as InvalidInput
 from sam3_triton.errors import SetupError
 from sam3_triton.network import ops
-from sam3_triton.network.decoder import Found as Found
-from sam3_triton.network.weights import DTYPES as DTYPES
 from sam3_triton.runners.base import Runner, current_device
-from sam3_triton.runners.base import upload as upload
 from sam3_triton.runners.cuda_graphs import GraphPool
 from sam3_triton.runners.pytorch import load_modules
 from sam3_triton.runners.tuned import clicks, detector, tracker
@@ -60,7 +49,8 @@ _KINDS: dict[str, type[Stage]] = {
 
 
 class TunedRunner(Runner):
-    only_queues = True
+    only_queues = paints_apart = True
+    most_phrases = detector.SHORT_BATCHES[0]
 
     def __init__(self, deployment: Deployment, stages: Sequence[str]) -> None:
         self.device = current_device(deployment.device)
@@ -91,6 +81,12 @@ class TunedRunner(Runner):
         with graphed.pool.turn():
             return graphed.run(inputs, outputs)
 
+    @torch.no_grad()
+    def paint(self, pyramid: Tensors, sketches: Sequence[Sequence[Tensor]]) -> Tensor:
+        graphed = cast(detector.DecoderGraphs, self._stages[DECODER])
+        with graphed.pool.turn():
+            return graphed.paint(pyramid, sketches)
+
 
 def _capture(
     modules: Mapping[str, Any], deployment: Deployment, device: torch.device, generation: int
@@ -108,6 +104,6 @@ def _capture(
         pool = host.pool if host else GraphPool(device, urgent=stage != VISION)
         # cuDNN would otherwise round the inputs of FP32 convolutions to TF32.
         exact = torch.backends.cudnn.flags(enabled=True, allow_tf32=False)
-        with torch.no_grad(), exact, ops.replaced(stand_ins if kind.has_kernels else {}):
+        with torch.no_grad(), exact, ops.replaced(stand_ins):
             stages[stage] = kind(stage, module, deployment, device, generation, pool)
     return stages

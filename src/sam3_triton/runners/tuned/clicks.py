@@ -19,7 +19,7 @@ _OBJECTS_AT_ONCE = 2  # each has a copy of the image at the masks' resolution
 
 
 class ClickNeckGraphs(Stage):
-    guest_of, has_kernels = DECODER, False
+    guest_of = DECODER
 
     def capture(self) -> None:
         self.tokens = self.zeros(1, self.spec.grid**2, self.spec.backbone_width)
@@ -32,7 +32,7 @@ class ClickNeckGraphs(Stage):
 
 
 class ClickDecoderGraphs(Stage):
-    guest_of, has_kernels = DECODER, False
+    guest_of = DECODER
 
     def capture(self) -> None:
         self.most = _OBJECTS_AT_ONCE

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from functools import partial
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from sam3_triton import kernels
@@ -11,8 +12,13 @@ from sam3_triton.contract import BACKBONE_FEATURES, MAX_BOXES, MAX_PROMPTS, PADD
 from sam3_triton.errors import InvalidInput
 from sam3_triton.network import ops
 from sam3_triton.network.decoder import Found
-from sam3_triton.runners.base import upload
+from sam3_triton.runners.base import SKETCH, upload
+from sam3_triton.runners.cuda_graphs import CudaGraph
 from sam3_triton.runners.tuned.stage import Stage, Tensors, check, fill
+
+# A few phrases take as long as the weights take to arrive, so many go at once. Most are short,
+# and no token sees those after it, so their padding is left out.
+SHORT_BATCHES, _LONG_BATCH, _SHORT = (96, 48, 16), 32, 8
 
 
 class VisionGraphs(Stage):
@@ -43,19 +49,34 @@ class VisionGraphs(Stage):
 
 class TextGraphs(Stage):
     def capture(self) -> None:
-        self.ids = self.zeros(self.most, self.spec.text_length, dtype=torch.int64)
+        self.most, length = SHORT_BATCHES[0], self.spec.text_length
+        self.ids = self.zeros(self.most, length, dtype=torch.int64)
         self.mask = torch.ones_like(self.ids)
-        self.capture_batches(lambda count: self.module(self.ids[:count], self.mask[:count]))
+
+        def graphs(sizes: Sequence[int], tokens: int) -> dict[int, CudaGraph[Sequence[Tensor]]]:
+            ids, mask = self.ids[:, :tokens], self.mask[:, :tokens]
+            return {n: self.pool.capture(partial(self.module, ids[:n], mask[:n])) for n in sizes}
+
+        self.graphs = graphs([_LONG_BATCH, *range(MAX_PROMPTS, 0, -1)], length)
+        self.short = graphs(SHORT_BATCHES, _SHORT)
 
     def run(self, inputs: Tensors, outputs: Sequence[str] | None) -> dict[str, Tensor]:
-        count = self.count(inputs["input_ids"])
-        ids, words = inputs["input_ids"], len(self.module.words)
+        ids, mask, words = inputs["input_ids"], inputs["attention_mask"], len(self.module.words)
+        count = self.count(ids)
         if not all(0 <= min(row) <= max(row) < words for row in ids.tolist()):  # or CUDA would die
             raise InvalidInput(f"input_ids must be from 0 to {words - 1}")
-        fill(self.ids[:count], ids)
-        fill(self.mask[:count], inputs["attention_mask"])
-        features, mask = self.graphs[count]()
-        return {"text_features": features.clone(), "text_mask": mask.clone()}
+        short = count > MAX_PROMPTS and not mask[:, _SHORT:].any()
+        graphs, parts = self.short if short else self.graphs, []
+        for start in range(0, count, most := max(graphs)):
+            size, rows = min(most, count - start), slice(start, start + most)
+            fill(self.ids[:size], ids[rows])
+            fill(self.mask[:size], mask[rows])
+            features, real = graphs[min(n for n in graphs if n >= size)]()
+            parts.append([features[:size].clone(), real[:size].clone()])
+        features, real = _joined(parts)
+        if gap := ids.shape[1] - real.shape[1]:
+            features, real = F.pad(features, (0, 0, 0, gap)), F.pad(real, (0, gap))
+        return {"text_features": features, "text_mask": real}
 
 
 class GeometryGraphs(Stage):
@@ -98,6 +119,7 @@ class DecoderGraphs(Stage):
         self.coarse, self.skips = self.feature_map(), (self.feature_map(4), self.feature_map(2))
         find = partial(self.module.find, *self.image)
         self.capture_batches(lambda n: find(self.prompt[:n], self.mask[:n]))
+        self.only_boxes = self.pool.capture(lambda: find(self.prompt, self.mask, masks=False))
         # One prompt's queries leave most of the GPU idle, so its pixels are made meanwhile.
         self.with_pixels = self.pool.capture(
             lambda: find(self.prompt[:1], self.mask[:1], self.skips)
@@ -125,20 +147,34 @@ class DecoderGraphs(Stage):
             if outputs is None or name in outputs
         }
         if painted:
-            fill(self.skips[0], inputs["fpn_feat_0"])
-            fill(self.skips[1], inputs["fpn_feat_1"])
+            self._fill_skips(inputs)
 
-        parts = []
+        parts, names = [], [*Found._fields[:3], *(x for x in SKETCH if x in (outputs or ()))]
         for start in range(0, count, self.most):
             size, rows = min(self.most, count - start), slice(start, start + self.most)
             fill(self.prompt.zero_()[:size, :tokens], inputs["prompt_features"][rows])
             fill(self.mask.zero_()[:size, :tokens], inputs["prompt_mask"][rows])
-            found = self.with_pixels() if painted and size == 1 else self.graphs[size]()
-            parts.append([tensor.clone() for tensor in found[:3]])
+            if painted or names[3:]:
+                found = self.with_pixels() if painted and size == 1 else self.graphs[size]()
+            else:
+                found = self.only_boxes() if size == self.most else self.graphs[size]()
+            parts.append([getattr(found, name).clone() for name in names])
             if painted:
                 self._paint_each(found, ranks, {name: x[rows] for name, x in painted.items()})
-        scoring = map(torch.cat, zip(*parts, strict=True)) if parts[1:] else parts[0]
-        return dict(zip(Found._fields[:3], scoring, strict=True)) | painted
+        return dict(zip(names, _joined(parts), strict=True)) | painted
+
+    def paint(self, pyramid: Tensors, sketches: Sequence[Sequence[Tensor]]) -> Tensor:
+        self._fill_skips(pyramid)
+        counts = [len(filters) for _, filters in sketches]
+        logits = self.coarse.new_empty(sum(counts), *self.skips[0].shape[2:])
+        for (coarse, filters), out in zip(sketches, logits.split(counts), strict=True):
+            self.coarse.copy_(coarse)
+            self._paint(filters, self.pixels(), out)
+        return logits
+
+    def _fill_skips(self, pyramid: Tensors) -> None:
+        for level, buffer in enumerate(self.skips):
+            fill(buffer, pyramid[f"fpn_feat_{level}"])
 
     def _paint_each(self, found: Found, ranks: Tensor | None, painted: Tensors) -> None:
         filters = {
@@ -159,3 +195,7 @@ class DecoderGraphs(Stage):
             paint(filters, pixels, out)
         else:
             out.copy_(self.module.masks.paint(filters[None], pixels)[0])
+
+
+def _joined(parts: list[list[Tensor]]) -> list[Tensor]:
+    return [*map(torch.cat, zip(*parts, strict=True))] if parts[1:] else parts[0]

@@ -21,7 +21,6 @@ class Stage:
     """A stage with no subclass of its own runs as its plain module."""
 
     guest_of = ""  # the stage whose graphs' memory it works in, if that one is in this process
-    has_kernels = True
 
     def __init__(
         self,
