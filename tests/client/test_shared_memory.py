@@ -1,4 +1,5 @@
 import asyncio
+import copy
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -13,6 +14,7 @@ from support.scenes import SCENE
 from support.servers import admin_key_file, metric, occupied, wait_for
 
 from sam3_triton import AsyncClient, Client, DeadlineExceeded, InvalidInput
+from sam3_triton.client import shared_memory
 from sam3_triton.errors import AuthenticationError
 
 
@@ -74,6 +76,43 @@ def test_a_killed_clients_region_is_freed_and_a_living_ones_is_not(server):
         wait_for(lambda: regions(server) == own, timeout=10)
     port = server.grpc.rpartition(":")[2]
     wait_for(lambda: not list(Path("/dev/shm").glob(f"sam3-claim-{port}-*")), timeout=10)
+
+
+@pytest.mark.parametrize("way", ["by default", "refused", "no key", "little room"])
+def test_large_images_go_that_way_unasked_where_it_works(way, server, monkeypatch, tmp_path):
+    large = np.asarray(Image.open(SCENE).convert("RGB").resize((800, 600)))
+    with monkeypatch.context() as patch:
+        patch.setattr(shared_memory, "_LEFT_FREE", 2**60 if way == "little room" else 0)
+        if way == "no key":
+            patch.setenv("SAM3_ADMIN_KEY_FILE", str(tmp_path / "absent"))
+        client = Client(server.grpc, **{"shared_memory": False} if way == "refused" else {})
+        pictures = [SCENE] * 3 + [large, large[::-1]] * 2
+        answers = [client.segment(x, "circle", use_cache=False).rles for x in pictures]
+    with client:
+        assert answers[3] != answers[4] and answers[5:] == answers[3:5]
+        assert len(regions(server)) == (way == "by default")
+    wait_for(lambda: not regions(server), timeout=10)
+
+
+def test_a_region_that_the_server_has_lost_costs_no_retry(server):
+    headers = {"triton-grpc-protocol-admin-key": admin_key_file(server).read_text()}
+    with Client(server.grpc, shared_memory=True, retries=0) as client:
+        first = client.segment(SCENE, "ring", use_cache=False)
+        with stock.InferenceServerClient(server.grpc) as other:
+            other.unregister_system_shared_memory(headers=headers)
+        assert client.segment(SCENE, "ring", use_cache=False).rles == first.rles
+
+
+def test_a_forked_child_leaves_its_parents_regions_alone(server, monkeypatch):
+    with Client(server.grpc, shared_memory=True) as client:
+        client.segment(SCENE, "ring", use_cache=False)
+        (parents,), sharing = regions(server), copy.copy(client._shared)
+        with monkeypatch.context() as patch:
+            patch.setattr(shared_memory.os, "getpid", lambda: -1)
+            sharing.close()
+            assert sharing.place(np.zeros((1, 9), np.uint8), 5).region.name != parents.name
+            sharing.close()
+        assert regions(server) == [parents]
 
 
 def test_it_needs_the_admin_key(server, monkeypatch, tmp_path):

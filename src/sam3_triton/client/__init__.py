@@ -56,7 +56,7 @@ class _BaseClient:
         retries: int = 3,
         api_key: str | None = None,
         ca_file: str | os.PathLike[str] | None = None,
-        shared_memory: bool = False,
+        shared_memory: bool | None = None,
     ) -> None:
         """`url` is HOST:PORT for gRPC, or http://HOST:PORT; with TLS, grpcs:// or https://.
 
@@ -67,17 +67,21 @@ class _BaseClient:
         signed the server's certificate, to SAM3_CA_FILE.
 
         `shared_memory` passes images to a server on this machine through memory, not the socket.
+        By default large ones go that way, where that works.
         """
         self.url, self.timeout, self.retries = url, timeout, retries
         address = Address.parse(url, tls=ca_file is not None)
         access = keys.api_key(api_key), authority(address, ca_file)
         self._shared: SharedMemory | None = None
-        if shared_memory:
-            if sys.platform != "linux":
-                raise InvalidInput("shared memory needs Linux, with the server on this machine")
+        self._takes_gpu_images = bool(shared_memory)
+        if shared_memory and sys.platform != "linux":
+            raise InvalidInput("shared memory needs Linux, with the server on this machine")
+        near = sys.platform == "linux" and address.is_loopback and not address.is_http
+        if shared_memory or (shared_memory is None and near):
             from sam3_triton.client import shared_memory as sharing
 
-            self._shared = sharing.SharedMemory(address, access[1])
+            kind = sharing.SharedMemory if shared_memory else sharing.UnaskedSharedMemory
+            self._shared = kind(address, access[1])
             weakref.finalize(self, self._shared.close)  # or the server would keep its regions
         self._ids = ImageIds()
         _keep_large_buffers()
@@ -121,7 +125,7 @@ class _BaseClient:
                 picture = without_trailer(request.image)
                 return request if picture is request.image else replace(request, image=picture)
             return request
-        if self._shared is None:
+        if not self._takes_gpu_images:
             raise InvalidImage(
                 "the image is on a GPU: copy it to the host, or use Client(shared_memory=True)"
             )
@@ -236,9 +240,9 @@ class Client(_BaseClient):
         ask = partial(transport.ask, tensors, os.urandom(8).hex())  # the id in the server's log
 
         def attempt(time_left: float) -> Detections:
-            if not (self._shared and tensors["image"].shape[1]):
+            if not (lease := self._shared and self._shared.place(tensors["image"], time_left)):
                 return transport.run(ask(), time_left)
-            with self._shared.place(tensors["image"], time_left) as lease:
+            with lease:
                 return transport.run(ask(region=lease.region.name), lease.time_left)
 
         return self._retry(attempt, attempts)
@@ -338,9 +342,12 @@ class AsyncClient(_BaseClient):
         ask = partial(transport.ask, tensors, os.urandom(8).hex())
 
         async def attempt(time_left: float) -> Detections:
-            if not (self._shared and tensors["image"].shape[1]):
+            lease = None
+            if self._shared and self._shared.suits(tensors["image"]):
+                lease = await asyncio.to_thread(self._shared.place, tensors["image"], time_left)
+            if not lease:
                 return await transport.run_async(ask(), time_left)
-            with await asyncio.to_thread(self._shared.place, tensors["image"], time_left) as lease:
+            with lease:
                 return await transport.run_async(ask(region=lease.region.name), lease.time_left)
 
         return await self._retry(attempt, attempts)

@@ -1,18 +1,22 @@
 """Images that reach a server on this machine through Triton's shared memory."""
 
 import base64
+import itertools
 import mmap
 import os
 import secrets
+import shutil
 import threading
 import time
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
 from tritonclient.grpc import service_pb2
 
+from sam3_triton.attempts import RegionLost
 from sam3_triton.client.grpc import GrpcTransport
 from sam3_triton.client.transport import Address, Call
 from sam3_triton.errors import AuthenticationError, InvalidInput, Sam3Error, ServerError, SetupError
@@ -21,6 +25,9 @@ from sam3_triton.protocol import kserve
 from sam3_triton.protocol.claims import Claim
 
 _SMALLEST = 2**21
+_WORTHWHILE = range(2**20, 2**25)  # bytes: fewer gain nothing, and more would be kept for rare use
+_FIRST_FEW = 2  # images, which do not repay a region
+_LEFT_FREE = 2**30  # of /dev/shm, for the server's own tensors
 
 
 class SystemRegion:
@@ -108,14 +115,30 @@ class SharedMemory:
             )
         self.address = address
         self._port = int(address.target.rpartition(":")[2])
-        self._key_file = keys.admin_key_file(self._port)
-        self._transport = GrpcTransport(address, ca_file=ca_file)
+        self._ca_file = ca_file
+        self._begin()
+
+    def _begin(self) -> None:
+        """Again after a fork: a parent and its child must not write to the same regions."""
+        self._process = os.getpid()
+        self._transport = GrpcTransport(self.address, ca_file=self._ca_file)
         self._idle: list[Region] = []
         self._all: dict[Region, Claim] = {}
         self._lock = threading.Lock()
 
-    def place(self, image: Any, timeout: float) -> "Lease":
-        """`image` is one row of bytes, on the host or on a GPU."""
+    @cached_property
+    def _key_file(self) -> Path:
+        return keys.admin_key_file(self._port)
+
+    def suits(self, image: Any) -> bool:
+        return bool(image.shape[1])
+
+    def place(self, image: Any, timeout: float) -> "Lease | None":
+        """`image` is one row of bytes, on the host or on a GPU. None leaves it to the socket."""
+        if not self.suits(image):
+            return None
+        if self._process != os.getpid():
+            self._begin()
         deadline, size = time.monotonic() + timeout, image.shape[1]
         gpu = image.__dlpack_device__()[1] if hasattr(image, "__cuda_array_interface__") else None
         with self._lock:
@@ -142,6 +165,8 @@ class SharedMemory:
             self._discard(each)
 
     def close(self) -> None:
+        if self._process != os.getpid():
+            return
         for region in list(self._all):
             self._discard(region)
         self._idle.clear()
@@ -194,6 +219,30 @@ class SharedMemory:
         )
 
 
+class UnaskedSharedMemory(SharedMemory):
+    """Used only where it pays, and where the server's key shows that it is this user's own."""
+
+    def __init__(self, address: Address, ca_file: Path | None) -> None:
+        super().__init__(address, ca_file)
+        self._images, self._works = itertools.count(), True
+
+    def suits(self, image: Any) -> bool:
+        return self._works and image.shape[1] in _WORTHWHILE
+
+    def place(self, image: Any, timeout: float) -> "Lease | None":
+        if self.suits(image) and next(self._images) >= _FIRST_FEW:
+            try:
+                return super().place(image, timeout)
+            except (SetupError, AuthenticationError, OSError, RuntimeError):  # or no home folder
+                self._works = False
+        return None
+
+    def _register(self, size: int, gpu: int | None, timeout: float) -> Region:
+        if not self._key_file.is_file() or shutil.disk_usage("/dev/shm").free < _LEFT_FREE:
+            raise SetupError("it is another's server, or /dev/shm is small")
+        return super()._register(size, gpu, timeout)
+
+
 @dataclass(frozen=True)
 class Lease:
     """A region that holds one call's image until the call ends."""
@@ -212,5 +261,5 @@ class Lease:
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
         if isinstance(error, Sam3Error) and self.region.name in str(error):
             self.owner.forget(self.region)
-            raise self.owner.address.unavailable("it has restarted") from None
+            raise RegionLost(str(self.owner.address.unavailable("it has restarted"))) from None
         self.owner.give_back(self.region)
