@@ -84,8 +84,8 @@ def decode(counts: str, height: int, width: int) -> NDArray[np.bool_]:
 
 def area(counts: str) -> int:
     """The pixels in a mask."""
-    _digits(counts)  # pycocotools trusts what it is given
-    if (pixels := int(coco.area({"size": [0, 0], "counts": counts}))) >= 2**31:  # it has wrapped
+    # pycocotools would hold the GIL, for 1 ms with a ragged mask of a 1080p picture.
+    if (pixels := int(decompress(counts)[1::2].sum())) >= 2**31:
         raise _damaged(counts)
     return pixels
 
