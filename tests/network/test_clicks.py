@@ -9,9 +9,10 @@ from PIL import Image
 from support import sam2
 from support.scenes import shared
 
-from sam3_triton import Box, Point
+from sam3_triton import Box, Point, kernels
 from sam3_triton.contract import CLICK_DECODER, ModelSpec, axis_ranges, stage_specs
 from sam3_triton.export import tracing
+from sam3_triton.network import ops
 from sam3_triton.network.clicks import ClickDecoder
 from sam3_triton.network.config import Config
 from sam3_triton.network.weights import DTYPES, Weights, safetensors_source
@@ -96,7 +97,15 @@ def assert_within_bounds(run, calls, precision):
 @torch.no_grad()
 def test_real_weights_in_pytorch(folder, calls, precision, device):
     module = decoder(folder, precision, device)
-    assert_within_bounds(lambda x: module(*(y.to(device) for y in x.values())), calls, precision)
+    replacements = {}
+    if device == "cuda":
+        from sam3_triton.kernels.stand_ins import for_generation
+
+        replacements = for_generation(kernels.generation(torch.device(device)))
+    with ops.replaced(replacements):
+        assert_within_bounds(
+            lambda x: module(*(y.to(device) for y in x.values())), calls, precision
+        )
 
 
 @pytest.mark.parametrize("precision", ["fp32", "fp16"])
