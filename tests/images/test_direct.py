@@ -2,6 +2,7 @@
 
 import struct
 import zlib
+from functools import partial
 
 import numpy as np
 import pytest
@@ -41,10 +42,14 @@ def small_bands(monkeypatch):
 def is_taken(data):
     limits = Limits(max_pixels=100_000)
     # As memory that is used again: none of it may show through.
-    stored = direct.decode(data, limits, lambda shape: np.full(shape, 77, np.uint8))
-    if stored:
+    decode = partial(direct.decode, data, limits, lambda shape: np.full(shape, 77, np.uint8))
+    alone = decode()
+    with png._one_in_bands:
+        in_company = decode()
+    for stored in filter(None, (alone, in_company)):
         assert np.array_equal(stored.upright(), images.decode(data, limits))
-    return bool(stored)
+    assert in_company or not alone
+    return bool(alone)
 
 
 def chunk(name, content):
@@ -100,6 +105,14 @@ def test_a_png_with_too_few_or_too_many_rows_is_declined():
     for rows in (39, 41, 10**5):
         assert not is_taken(pictures.png(9, 40, 8, 0, zlib.compress(bytes(10 * rows))))
     assert not is_taken(pictures.png(9, 40, 8, 0, zlib.compress(b"\5" * 400)))
+
+
+def test_a_png_whose_stream_ends_badly_is_declined_or_read_alike():
+    stream = zlib.compress(np.random.default_rng(0).integers(0, 5, 400, np.uint8))
+    for at in range(-12, 0):
+        for end in (b"", bytes([stream[at] ^ 1]) + stream[at:][1:], stream[at:] + b"more"):
+            is_taken(pictures.png(9, 40, 8, 0, stream[:at] + end))
+    assert is_taken(pictures.png(9, 40, 8, 0, stream))
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")

@@ -2,10 +2,12 @@
 
 Each half takes about as long as the other, and no library does them side by side. So zlib-ng
 inflates a band of rows at a time, and libspng is given each band as an uncompressed PNG.
+Several files in bands would fight over the GIL and the heap, so the others go to libspng whole.
 """
 
 import io
 import struct
+import threading
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple, cast
@@ -21,6 +23,7 @@ _CHANNELS = {0: 1, 2: 3, 6: 4}  # by colour type
 _COLOUR_TYPES = {channels: kind for kind, channels in _CHANNELS.items()}
 _NOT_PLAIN = (b"IHDR", b"acTL", b"fcTL", b"fdAT", b"DDAT")
 _BAND_BYTES = 2**18
+_one_in_bands = threading.Lock()
 _ZlibError = cast(type[Exception], zlib_ng.error)  # its stubs call it an instance
 
 
@@ -48,7 +51,7 @@ def split(data: bytes) -> Png | None:
             first, last = first if stream else start, at
             stream.append(view[start + 8 : at - 4])
         elif name == b"IEND" and stream:
-            pixel = _stored((1, 1, channels), bytes(1 + channels))
+            pixel = _file((1, 1, channels), zlib_ng.compress(bytes(1 + channels), 0))
             stub = b"".join([pixel[:33], view[33:first], pixel[33:-12], view[last:at]])
             return Png((height, width, channels), stream, stub)
     return None
@@ -56,12 +59,19 @@ def split(data: bytes) -> Png | None:
 
 def decode(png: Png, out: NDArray[np.uint8]) -> bool:
     """Whether the file was sound. If not, `out` holds nothing of use."""
+    in_bands = _one_in_bands.acquire(blocking=False)
     try:
+        if not in_bands:
+            _through_libspng(b"".join(png.stream), out)
+            return True
         with ThreadPoolExecutor(1, "sam3-png") as helper:
             for done in [helper.submit(_unfilter, *band, out) for band in _bands(png)]:
                 done.result()
     except (_ZlibError, RuntimeError):  # libspng's are of the second kind
         return False
+    finally:
+        if in_bands:
+            _one_in_bands.release()
     return True
 
 
@@ -95,14 +105,17 @@ def _unfilter(top: int, band: bytes, out: NDArray[np.uint8]) -> None:
     bottom = top + len(band) // (1 + out[0].size)
     if top:  # filters refer to the row above, so it goes first, with none of its own
         top, band = top - 1, b"".join([b"\0", out[top - 1].data, band])
-    rows = out[top:bottom]
-    spng_decode(_stored(rows.shape, band), out=rows[..., 0] if out.shape[2] == 1 else rows)
+    _through_libspng(zlib_ng.compress(band, 0), out[top:bottom])
 
 
-def _stored(shape: tuple[int, ...], rows: bytes) -> bytes:
+def _through_libspng(stream: bytes, out: NDArray[np.uint8]) -> None:
+    spng_decode(_file(out.shape, stream), out=out[..., 0] if out.shape[2] == 1 else out)
+
+
+def _file(shape: tuple[int, ...], stream: bytes) -> bytes:
     header = _HEADER.pack(shape[1], shape[0], 8, _COLOUR_TYPES[shape[2]])
     parts = [_SIGNATURE]
-    for name, content in (b"IHDR", header), (b"IDAT", zlib_ng.compress(rows, 0)), (b"IEND", b""):
+    for name, content in (b"IHDR", header), (b"IDAT", stream), (b"IEND", b""):
         checksum = zlib_ng.crc32(content, zlib_ng.crc32(name))
         parts += [len(content).to_bytes(4), name, content, checksum.to_bytes(4)]
     return b"".join(parts)
