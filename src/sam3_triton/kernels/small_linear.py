@@ -4,16 +4,20 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
 
 from sam3_triton.kernels.early import await_inputs, can_start_early, prefetch
 from sam3_triton.kernels.matmul import exact_gelu
+
+_TALL = 64
+_splits = WeakIdKeyDictionary()
 
 
 def _tile(x: Tensor, columns: int) -> tuple[int, int, int, int]:
     """Rows, columns, warps that share the depth, and each one's step. Chosen on an H100."""
     (rows, depth), size = x.shape, x.element_size()
     if rows * columns >= 256_000:
-        return (64, 32, 1, (256 if depth < 1024 else 128) // size)
+        return (_TALL, 32, 1, 128) if size == 2 else (_TALL, 64, 1, 32)
     if depth < 1024:
         return (16, 32, 1, 512 // size)
     if columns > 2048:
@@ -26,18 +30,29 @@ def small_linear(x: Tensor, weight: Tensor, bias: Tensor, activation: str | None
     columns, depth = weight.shape
     flat = x.reshape(-1, depth).contiguous()
     out = flat.new_empty(len(flat), columns)
-    tile = _tile(flat, columns)
+    tile, rest = _tile(flat, columns), None
+    if x.dtype == torch.float32 and tile[0] >= _TALL:  # the kernel would split them for every tile
+        weight, rest = _split(weight)
     _linear[(triton.cdiv(len(flat), tile[0]), triton.cdiv(columns, tile[1]))](
-        *(flat, weight.contiguous(), bias, out, len(flat), columns, depth, activation, *tile),
+        *(flat, weight.contiguous(), rest, bias, out, len(flat), columns, depth, activation, *tile),
         launch_pdl=can_start_early(x),
     )
     return out.view(*x.shape[:-1], columns)
+
+
+def _split(weight: Tensor) -> tuple[Tensor, ...]:
+    """What TF32 can hold of each weight, and the rest."""
+    if weight not in _splits:
+        most = ((weight.contiguous().view(torch.int32) + 0x1000) & -0x2000).view(torch.float32)
+        _splits[weight] = most, (weight - most).contiguous()
+    return tuple(_splits[weight])
 
 
 @triton.jit(do_not_specialize=["rows"])
 def _linear(
     x: tl.tensor,
     weight: tl.tensor,
+    rest: tl.tensor,  # if `weight` has been split
     bias: tl.tensor,
     out: tl.tensor,
     rows: int,
@@ -72,7 +87,13 @@ def _linear(
         a = tl.load(x + row * DEPTH + start + along, wanted, other=0.0)
         used = (column < COLUMNS) & (start + down < DEPTH)
         b = tl.load(weight + column * DEPTH + start + down, used, other=0.0)
-        sums = tl.dot(a, b, sums, input_precision="tf32x3")
+        if rest is None:
+            sums = tl.dot(a, b, sums, input_precision="tf32x3")
+        else:
+            most = (a.to(tl.int32, bitcast=True) & -0x2000).to(tl.float32, bitcast=True)
+            less = tl.load(rest + column * DEPTH + start + down, used, other=0.0)
+            # Summed apart, since the tensor cores round towards zero.
+            sums += tl.dot(most, b, tl.dot(a - most, b, tl.dot(most, less)))
     result = (sums if PARTS == 1 else tl.sum(sums, 0)) + shift
     if ACTIVATION == "relu":
         result = tl.where(result < 0, 0.0, result)  # keeps a NaN
