@@ -17,7 +17,7 @@ def _tile(x: Tensor, columns: int) -> tuple[int, int, int, int]:
     """Rows, columns, warps that share the depth, and each one's step. Chosen on an H100."""
     (rows, depth), size = x.shape, x.element_size()
     if rows * columns >= 256_000:
-        return (_TALL, 32, 1, 128) if size == 2 else (_TALL, 64, 1, 32)
+        return (_TALL, 64, 1, 32) if size == 4 and depth < 1024 else (_TALL, 32, 1, 256 // size)
     if depth < 1024:
         return (16, 32, 1, 512 // size)
     if columns > 2048:
