@@ -2,6 +2,7 @@
 
 import json
 import zipfile
+from dataclasses import replace
 from xml.etree.ElementTree import Element, SubElement, tostring
 
 import numpy as np
@@ -36,15 +37,14 @@ def zipped(path, members):
     return path
 
 
-def cvat_xml(out):
+def cvat_xml(out, names=("ring", "circle")):
     """The run's COCO file as CVAT has it: each mask in rows, within its bounds."""
     root = Element("annotations")
     listed = SubElement(SubElement(SubElement(root, "meta"), "task"), "labels")
-    for name in ("ring", "circle"):
+    for name in names:
         SubElement(SubElement(listed, "label"), "name").text = name
     for name, own in objects(out).items():
-        height, width = own[0]["segmentation"]["size"]
-        image = SubElement(root, "image", name=name, width=str(width), height=str(height))
+        image = SubElement(root, "image", name=name)
         for annotation in own:
             y, x = np.nonzero(mask := mask_of(annotation))
             crop = mask[y.min() : y.max() + 1, x.min() : x.max() + 1]
@@ -96,12 +96,154 @@ def test_label_studios_shapes_on_a_first_run(label, model, faded, out, save):
     assert labels(out, "a b.png").count("dog") == 1 and model.boxes == 2
 
 
-def test_a_class_that_an_export_lacks_is_named(label, save, caplog):
+def box(name):
+    return region("rectanglelabels", name, x=1, y=1, width=9, height=9)
+
+
+def test_an_export_corrects_only_the_classes_that_it_shows_it_had(label, out, save, caplog):
     label()
-    ring = region("rectanglelabels", "ring", x=1, y=1, width=9, height=9)
-    label(corrections=save("export.json", [task("c.png", ring)]))
-    assert "has no circle at all, so 3 count as deleted" in caplog.text
-    assert "has no ring" not in caplog.text
+    point = region("keypointlabels", "circle", x=5, y=5)
+    elsewhere = task("a.png", box("circle"), number=2) | {"project": 2}
+    label(corrections=save("export.json", [task("c.png", box("ring"), point), elsewhere]))
+    assert labels(out, "c.png") == ["circle"] * 3 + ["ring"]
+    assert labels(out, "a.png") == ["circle", "ring", "ring"]
+    assert "has no circle at all, so it leaves the 3 in its images alone" in caplog.text
+    label(conf=1)
+    assert labels(out, "c.png") == ["ring"], "the circles are not frozen"
+    assert label(corrections=save("empty.json", [task("b.png", number=3)])).corrected == 2
+
+
+@pytest.mark.parametrize("where", ["annotations", "drafts", "predictions"])
+def test_a_class_that_any_task_has_was_offered_in_all(label, out, save, where):
+    label()
+    other = task("a.png", number=2) | {where: [{"result": [box("circle")]}]}
+    label(corrections=save("export.json", [task("c.png", box("ring")), other]))
+    assert labels(out, "c.png") == ["ring"]
+
+
+def test_a_later_export_can_delete_the_last_object_of_a_class(label, out, save):
+    label()
+    for names in (["circle", "ring"], ["ring"], []):
+        label(corrections=save("export.json", [task("c.png", *map(box, names))]))
+        assert labels(out, "c.png") == names
+
+
+@pytest.mark.parametrize("is_ours", [True, False])
+def test_only_this_outputs_tasks_have_offered_all_its_classes(label, out, tmp_path, save, is_ours):
+    place = out if is_ours else tmp_path / "other"
+    label(["ring", "circle"] if is_ours else ["ring"], place, format="label-studio-boxes")
+    label()
+    c = read(place / "tasks.json")[2]
+    regions = c["predictions"][0]["result"]
+    regions[:] = [x for x in regions if x["value"]["rectanglelabels"] == ["ring"]]
+    label(corrections=save("export.json", [submitted(c)]))
+    assert labels(out, "c.png") == ["circle"] * (0 if is_ours else 3) + ["ring"] * 3
+
+
+@pytest.mark.parametrize("listing", ["without it", "as a tag", "none"])
+def test_cvat_corrects_only_the_classes_that_it_had(label, out, tmp_path, listing):
+    label()
+    root = cvat_xml(out, ["ring"] if listing == "without it" else ["ring", "circle"])
+    if listing == "as a tag":
+        SubElement(root.findall("meta/task/labels/label")[1], "type").text = "tag"
+    elif listing == "none":
+        root.remove(root.find("meta"))
+    for image in root.iter("image"):
+        image[:] = image.findall("mask[@label='ring']")
+    del root.find("image[@name='c.png']")[0]
+    assert label(corrections=saved(root, tmp_path)).corrected == 1
+    assert labels(out, "c.png") == ["circle"] * 3 + ["ring"] * 2
+
+
+def saved(upload, folder):
+    is_xml = isinstance(upload, Element)
+    (folder / "export").write_bytes(tostring(upload) if is_xml else json.dumps(upload).encode())
+    return folder / "export"
+
+
+def uploaded(out, tool):
+    """The labels in a tool that has both classes. Also what deletes an image's weakest object."""
+    if tool == "cvat":
+        root = cvat_xml(out)
+        return root, lambda name: root.find(f"image[@name='{name}']").__delitem__(-1)
+    coco = read(out / "annotations.json") | {"info": {}}
+    coco["categories"] = [{"id": 1, "name": "ring"}, {"id": 2, "name": "circle"}]
+    weakest = {name: own[-1]["id"] for name, own in objects(out).items() if own}
+
+    def delete(name):
+        coco["annotations"] = [a for a in coco["annotations"] if a["id"] != weakest[name]]
+
+    return coco, delete
+
+
+@pytest.mark.parametrize(
+    ("tool", "between"),
+    [
+        ("cvat", {"conf": 0.2}),
+        ("coco", {"conf": 0.95, "min_area": 50}),
+        ("coco", {"conf": 0.2, "restart": True}),
+        ("cvat", "another model"),
+    ],
+    ids=str,
+)
+def test_an_export_is_read_against_the_run_that_it_came_from(
+    label, model, out, tmp_path, tool, between
+):
+    label(["ring"], conf=0.1)
+    label(["ring"])
+    upload, delete = uploaded(out, tool)
+    delete("c.png")
+    if between == "another model":
+        other, segment, between = replace(model.info(), fingerprint="other"), model.segment, {}
+        model.info = lambda: other
+        model.segment = lambda *given, **options: segment(*given, **options)[1:]
+    classes, later = {"hoop": "ring", "circle": "circle"}, between | {"restart": False}
+    label(classes, **between)
+    before = objects(out)
+    assert label(classes, **later, corrections=saved(upload, tmp_path)).corrected == 1
+    assert objects(out) | {"c.png": []} == before | {"c.png": []}
+    circles = [a["label"] for a in before["c.png"] if a["label"] == "circle"]
+    assert circles and labels(out, "c.png") == [*circles, "hoop", "hoop"]
+    assert not any("corrected" in a for a in objects(out)["c.png"])
+
+
+@pytest.mark.parametrize("tool", ["cvat", "coco"])
+def test_deleting_what_a_lower_threshold_added_is_an_edit(label, out, tmp_path, tool):
+    """It leaves a.png as the first run had it, but b.png shows what was uploaded."""
+    label()
+    label(conf=0.2)
+    upload, delete = uploaded(out, tool)
+    delete("a.png")
+    assert label(conf=0.1, corrections=saved(upload, tmp_path)).corrected == 1
+    assert (len(labels(out, "a.png")), len(labels(out, "b.png"))) == (2, 4)
+
+
+@pytest.mark.parametrize("tasks", [1, 2])
+def test_images_from_several_runs_are_untouched(label, model, out, tmp_path, tasks):
+    label(conf=0.2)
+    root = cvat_xml(out)
+    if tasks == 1:
+        other, segment = replace(model.info(), fingerprint="other"), model.segment
+        model.info = lambda: other
+        model.segment = lambda *given, **options: segment(*given, **options)[1:]
+    label(conf=0.1 if tasks == 1 else 0.5)
+    root[1] = cvat_xml(out)[1]
+    if tasks == 2:
+        root[1].set("task_id", "2")
+    label(conf=0.7)
+    assert not label(corrections=saved(root, tmp_path)).corrected
+
+
+def test_labels_made_by_hand_settle_every_class_that_they_list(label, out, save):
+    label(["ring"])
+    label()
+    coco = {
+        "images": [{"id": 1, "file_name": "c.png"}],
+        "categories": [{"id": 1, "name": "ring"}, {"id": 2, "name": "circle"}],
+        "annotations": [{"image_id": 1, "category_id": 1, "bbox": [1, 1, 9, 9]}],
+    }
+    label(corrections=save("truth.json", coco))
+    assert labels(out, "c.png") == ["ring"]
 
 
 def test_a_smart_clicks_two_results_are_one_object(label, out, save):
@@ -116,12 +258,14 @@ def test_a_smart_clicks_two_results_are_one_object(label, out, save):
     assert annotation["label"] == "ring" and (mask_of(annotation) == mask).all()
 
 
-def test_label_studios_coco_of_a_rotated_photograph(label, out, save):
+def test_label_studios_coco_of_a_rotated_photograph(label, out, save, caplog):
     """It has the size as stored, with polygons stretched to that, and boxes upright."""
+    label()
     coco = {
         "info": {"contributor": "Label Studio"},
         "images": [
-            {"id": 0, "file_name": "../upload/1/0a1b2c3d-a.png", "width": 240, "height": 320}
+            {"id": 0, "file_name": "../upload/1/0a1b2c3d-a.png", "width": 240, "height": 320},
+            {"id": 1, "file_name": "c.png", "width": None, "height": None},  # not annotated yet
         ],
         "categories": [{"id": 0, "name": "ring"}],
         "annotations": [
@@ -131,12 +275,14 @@ def test_label_studios_coco_of_a_rotated_photograph(label, out, save):
     }
     label(corrections=save("result.json", coco))
     assert [a["bbox"] for a in objects(out)["a.png"]] == [[32, 24, 32, 24], [280, 10, 30, 30]]
+    assert len(labels(out, "c.png")) == 6 and "these 1 keep their labels" in caplog.text
 
 
 def test_cvats_xml_changes_only_what_was_changed(label, out, tmp_path):
     label()
     before, root = objects(out), cvat_xml(out)
     image = root.find("image[@name='c.png']")
+    image.attrib |= {"width": "320", "height": "240"}
     image.remove(image[0])
     image[0].set("label", "circle")
     for points in ("2,200;12,200;12,210;2,210", "22,200;32,200;32,210;22,210"):
@@ -187,6 +333,10 @@ def test_two_people_who_disagree_are_reported(label, out, tmp_path):
     (conflict,) = label(corrections=tmp_path / "second.json").conflicts
     assert conflict["kept"] == {"file": str(tmp_path / "second.json"), "deleted": True}
     assert conflict["other"]["class"] == "circle" and labels(out, "a.png") == ["ring"]
+    for name, other in (("disc", "ring"), ("ring", "circle"), ("circle", "ring")):
+        (conflict,) = label({other: "ring", name: "circle"}).conflicts
+        assert conflict["other"]["class"] == name
+        assert f"has {name} at" in (out / "review.html").read_text()
 
 
 def test_a_task_that_cannot_be_used_is_named_and_the_others_go_on(label, faded, out, save):
@@ -204,6 +354,7 @@ def test_a_task_that_cannot_be_used_is_named_and_the_others_go_on(label, faded, 
         "c.png": ([region("brushlabels", "ring", rle=[1, 2])], "damaged"),
         "d.png": ([region("bitmasklabels", "ring")], "a bitmask is not read"),
     }
+    label()
     export = save("e.json", [task(name, *regions) for name, (regions, _) in tasks.items()])
     summary = label(corrections=export)
     assert summary.corrected == 1 and labels(out, "x/twin.png") == []

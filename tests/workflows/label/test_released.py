@@ -56,6 +56,13 @@ def test_a_run_keeps_its_splits_and_corrections(run, inbox, out, val):
     assert not [*out.glob("edited-*"), *out.glob("replaced-*")]
 
 
+def test_what_was_uploaded_before_the_upgrade_is_untouched(run, out, save):
+    upload = read(out / "annotations.json") | {"info": {}}
+    del upload["annotations"][0]
+    run(conf=0.0001, max_detections=7, review=0)
+    assert run(corrections=save("export.json", upload), review=0).corrected == 1
+
+
 def test_old_answers_serve_until_they_lack_something(run, model, inbox, out):
     def ids():
         return {a["id"]: a["segmentation"] for a in read(out / "annotations.json")["annotations"]}

@@ -13,6 +13,7 @@ from sam3_triton.errors import InvalidImage, InvalidPrompt
 from sam3_triton.masks import rle
 from sam3_triton.workflows.label import layout, report
 from sam3_triton.workflows.label.corrections import choices
+from sam3_triton.workflows.label.corrections.conflicts import open_conflicts
 from sam3_triton.workflows.label.corrections.ledger import EditLedger, Revision
 from sam3_triton.workflows.label.formats import WRITERS
 from sam3_triton.workflows.label.history import History
@@ -156,6 +157,7 @@ class Export:
             entry.version = version
             self._store.save(entry)
         if edit:
+            edit = edit._replace(conflicts=open_conflicts(edit, history))
             edit = self._outlined(entry, version, edit, answer.size, read)
         labelled = Labelled.of(recipe, answer, edit.result if edit else None, history.lineage)
         self._store.written.retire(entry.id, self._kinds, entry.version)

@@ -44,6 +44,11 @@ class History:
         query = "SELECT max(id) FROM runs WHERE digest = ? AND id < ?"
         return self._ask(query, digest, self.run)[0][0]
 
+    def distinct(self) -> list[int]:
+        """The first and the last earlier run of each set of settings. Answers can be renewed."""
+        query = "SELECT min(id), max(id) FROM runs WHERE id < ? GROUP BY digest"
+        return sorted({run for pair in self._ask(query, self.run) for run in pair})
+
     def before(self, run: int) -> int | None:
         return self._ask("SELECT max(id) FROM runs WHERE id < ?", run)[0][0]
 

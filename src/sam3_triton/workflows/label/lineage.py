@@ -43,6 +43,11 @@ class Lineage:
     def name(self, kind: int) -> str:
         return self.definitions[kind].name
 
+    def name_among(self, kind: int, among: Kinds) -> str:
+        """That of the class which it has become. Its own, if it is gone or was split."""
+        heirs = self._heirs(kind, among)
+        return self.name(heirs[0] if len(heirs) == 1 else kind)
+
     def named(self, name: str, among: Kinds) -> int:
         """The class that a person means, who may have had an earlier or a later list."""
         known = [*among, *(kind for kinds in reversed(self._lists) for kind in kinds)]

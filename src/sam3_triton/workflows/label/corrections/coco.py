@@ -55,6 +55,7 @@ def read(raw: Any, source: str, line: str, names: list[str] | None = None) -> li
                 partial(_objects, image, objects[key], labels, tool == _STUDIO),
                 line,
                 listed,
+                upload=source,
                 confirmed=tool == _STUDIO and bool(objects[key]),
                 from_browser=tool == _STUDIO,
                 settings=settings,

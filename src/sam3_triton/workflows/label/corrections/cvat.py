@@ -15,6 +15,7 @@ from sam3_triton.workflows.label.corrections.sheets import Drawn, Sheet
 from sam3_triton.workflows.shapes import Size, coco_size, naming
 
 _SHAPES = ("box", "polygon", "mask", "ellipse")  # lines, points and tags have no area
+_OTHER_TYPES = ("tag", "points", "polyline", "skeleton", "cuboid")  # of labels, for no such shape
 
 
 class _WithoutEntities(ElementTree.TreeBuilder):
@@ -29,12 +30,23 @@ def read(data: bytes, source: str, line: str) -> list[Sheet]:
         raise InvalidInput(f"{source} is not XML: {error}") from None
     if root.tag != "annotations" or root.find("track") is not None:
         raise InvalidInput(f'{source} is not in the format "CVAT for images"; export it as that')
-    labels = [name.text or "" for name in root.iterfind("meta/*/labels/label/name")]
+    listed = root.findall("meta/*/labels/label")
+    labels = [x.findtext("name", "") for x in listed if x.findtext("type") not in _OTHER_TYPES]
+    if not listed:
+        shapes = (shape for tag in _SHAPES for shape in root.iterfind(f"image/{tag}[@label]"))
+        labels = sorted({shape.attrib["label"] for shape in shapes})
     if (number := root.find("meta/*/id")) is not None:
         line = f"cvat {number.text} {root.findtext('meta/*/created')}"
     with naming(f"{source}: an image"):
         return [
-            Sheet(image.attrib["name"], partial(_objects, image), line, labels or None)
+            Sheet(
+                image.attrib["name"],
+                partial(_objects, image),
+                line,
+                labels,
+                only_used=not listed,
+                upload=f"{source} {image.get('task_id')}",  # a project's export has many tasks
+            )
             for image in root.iterfind("image")
         ]
 

@@ -2,28 +2,29 @@
 
 import io
 import logging
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache, partial
-from operator import attrgetter
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import xxhash
 from PIL import Image
 
 from sam3_triton.errors import InvalidInput
 from sam3_triton.images.samples import orientation
-from sam3_triton.workflows.label.corrections.compare import SheetReading
+from sam3_triton.workflows.label.corrections import origin
+from sam3_triton.workflows.label.corrections.conflicts import described, open_conflicts
 from sam3_triton.workflows.label.corrections.exports import ToolExport
 from sam3_triton.workflows.label.corrections.ledger import EditLedger, Revision
 from sam3_triton.workflows.label.corrections.merge import Merge
 from sam3_triton.workflows.label.corrections.names import Names
-from sam3_triton.workflows.label.corrections.sheets import Drawn, Sheet
+from sam3_triton.workflows.label.corrections.sheets import Sheet
+from sam3_triton.workflows.label.corrections.starts import Comparison, Difference, Start
 from sam3_triton.workflows.label.history import History
 from sam3_triton.workflows.label.inventory import Inventory
-from sam3_triton.workflows.label.labelled import Labelled, placed
+from sam3_triton.workflows.label.labelled import Labelled
 from sam3_triton.workflows.label.recipe import LabelRecipe
 from sam3_triton.workflows.label.store import Entry
 from sam3_triton.workflows.label.things import Thing
@@ -36,25 +37,19 @@ FAULTS = (ValueError, TypeError, LookupError, AttributeError, OverflowError)
 _LOGGED = 10  # of the edits that cannot be read; summary.json has them all
 
 
-class Start(NamedTuple):
-    """Labels that a person may have started from."""
+class _Due(NamedTuple):
+    """A sheet of an export that no run has read."""
 
-    recipe: LabelRecipe
-    things: list[Thing]
-
-
-class _Difference(NamedTuple):
-    changes: int  # objects
-    recipe: LabelRecipe
-    given: list[Thing]
-    own: list[Thing]  # the sheet's
-    frozen: set[int]  # the classes that it settles
+    entry: Entry
+    version: str
+    sheet: Sheet
+    mark: str
 
 
 class Taken(NamedTuple):
     own: Labelled  # what the sheet says
     is_edit: bool
-    given: list[Thing]
+    unoffered: list[Thing]  # the objects of classes that the person did not have
 
 
 @dataclass(eq=False)
@@ -67,6 +62,8 @@ class EditIntake:
 
     def __post_init__(self) -> None:
         self._named = cache(self.history.lineage.named)
+        self._last_with = cache(self.history.last_with)
+        self._earlier = self.history.distinct()
 
     def pass_over(self, place: str, reason: object) -> None:
         if len(self.unread) < _LOGGED:
@@ -75,39 +72,32 @@ class EditIntake:
 
     def take_export(self, export: ToolExport) -> None:
         """Giving the same file again changes nothing, whatever has been corrected since."""
-        store = self.inventory.store
-        names, matched = Names(self.inventory.entries, store.written), 0
-        listing = store.database.fact("listed") or {}
-        by_id = {entry.id: entry for entry in self.inventory.entries}
-        used, unlisted = set[int](), Counter[int]()
-        with store.database.transaction():
-            for number, sheet in enumerate(export.sheets):
-                # In a copy of our own COCO file, names are those of the time.
-                image, version, _ = listing.get("images", {}).get(sheet.name, (0, "", ""))
+        source, unoffered, unopened = str(export.path), Counter[str](), 0
+        with self.inventory.store.database.transaction():
+            due = list(self._due(export))
+            origins = self._origins(due, source)
+            for entry, version, sheet, mark in due:
+                if sheet.from_browser and not sheet.confirmed:
+                    unopened += 1
+                    continue
                 try:
-                    if not (sheet.settings and not sheet.picture and (entry := by_id.get(image))):
-                        entry = names.find(sheet.name, sheet.picture)
-                        version = entry.version or entry.content
-                    matched += 1
-                    self._check_shown_upright(entry, sheet)
-                    mark = _mark(export.digest, number, version)
-                    if not self.ledger.has_seen(mark):
-                        own, _, given = self.take(entry, version, sheet, str(export.path))
-                        used.update(thing.kind for thing in own.things)
-                        if sheet.labels is None and not sheet.settings:
-                            unlisted.update(thing.kind for thing in given)
-                        self.ledger.see(mark)
+                    likely = origins.get(sheet.upload, ()) if self._is_untold(sheet) else ()
+                    taken = self.take(entry, version, sheet, source, likely=likely)
+                    if sheet.only_used:
+                        unoffered.update(self.history.lineage.name(x.kind) for x in taken.unoffered)
+                    self.ledger.see(mark)
                 except FAULTS as error:
-                    self.pass_over(f"{export.path}: {sheet.name}", error)
-        for kind in sorted(unlisted.keys() - used):  # or the tool did not offer that class
+                    self.pass_over(f"{source}: {sheet.name}", error)
+        for name, count in unoffered.items():
             log.warning(
-                f"Warning: %s has no %s at all, so {unlisted[kind]:,} count as deleted.",
-                *(export.path, self.history.lineage.name(kind)),
+                f"Warning: %s has no %s at all, so it leaves the {count:,} in its images alone.",
+                *(source, name),
             )
-        if not matched:
-            raise InvalidInput(
-                f"{export.path} names no image of {self.inventory.folder}; "
-                f"its first is {export.sheets[0].name!r}"
+        if unopened:
+            log.warning(
+                f"Warning: %s does not say if anyone opened its images without objects, so these "
+                f"{unopened:,} keep their labels. Label Studio's JSON does say.",
+                source,
             )
 
     def written(self, entry: Entry, version: str, run: int) -> Labelled | None:
@@ -122,46 +112,53 @@ class EditIntake:
         return self.inventory.read(entry, copy).picture().size
 
     def take(
-        self, entry: Entry, version: str, sheet: Sheet, source: str, made: Sequence[int] = ()
+        self,
+        entry: Entry,
+        version: str,
+        sheet: Sheet,
+        source: str,
+        made: Sequence[int] = (),
+        likely: Sequence[int] = (),
     ) -> Taken:
-        """`made` are the runs that may have written the file, if it is one of ours in its place."""
-        history, edits = self.history, self.ledger.edits(entry.id, version)
-        marked = history.last_with(sheet.settings) if sheet.settings else None
-        runs = list(made) or [marked or history.finished or history.run]
-        size = self.size_of(entry, version, runs)
-        drawn = sheet.read(size)
-        untouched = _mark(sheet.name, version, sorted(map(repr, drawn)))
+        """`made` are the runs that may have written the file, if it is one of ours in its place.
+        `likely` are those that another tool's export seems to have started from.
+        """
+        history, marked = self.history, self._last_with(sheet.settings)
+        if marked and sheet.only_used:  # our tasks come with a configuration of all the classes
+            sheet = replace(sheet, labels=None)
+        runs = made or likely or [marked or history.finished or history.run]
+        comparison = self._comparison(entry, version, sheet, source, runs)
+        edits, size = comparison.edits, comparison.size
+        untouched = _mark(sheet.name, version, sorted(map(repr, comparison.drawn)))
         is_new_line = all(edit.line != sheet.line for edit in edits)
-        if made and not self._is_outdated(sheet, edits, made[0]):
-            starts = self._starts_in_place(entry, version, sheet, edits, made)
-        else:
-            starts = self._starts(entry, version, sheet, edits, marked or runs[0])
         earlier = edits[-1].result if edits else None
-        reading = SheetReading(drawn, sheet, size, source)
-        options = [
-            self._compare(reading, drawn, sheet, start, (earlier and earlier.rejected) or [])
-            for start in starts
-        ]
-        # Of equals the oldest, since taking an edit for a later one could hide a conflict.
-        changes, recipe, given, own, frozen = min(options, key=attrgetter("changes"))
-        taken = Taken(Labelled(recipe, size, own), bool(changes), given)
+        if made and not self._is_outdated(sheet, edits, made[0]):
+            starts = comparison.starts_in_place(made)
+        elif likely:
+            starts = comparison.starts(likely)
+        else:
+            starts = comparison.starts([marked or runs[0]], is_guess=not marked)
+        nothing = Start(history.recipe_of(runs[0]), [])
+        found = comparison.closest(starts) or comparison.against(nothing)
+        # What is only deleted from its upload's labels is an edit, whatever else it then equals.
+        if not made and self._is_untold(sheet) and (found.drawn if likely else found.changes):
+            found = self._as_written(comparison) or found
+        changes, _, recipe, given, own, frozen, unoffered = found
+        taken = Taken(Labelled(recipe, size, own), bool(changes), unoffered)
         if not made and not sheet.confirmed and is_new_line:
             # A tool exports the images that nobody has touched again and again.
             if self.ledger.has_seen(untouched):
                 return taken._replace(is_edit=False)
             if not changes:
                 self.ledger.see(untouched)
-        if not changes and not (sheet.confirmed and is_new_line):
+        if not changes and not (sheet.confirmed and is_new_line and frozen):
             return taken
 
         merge = Merge(given, partial(self._place, recipe), size[1])
         result = merge.apply(earlier, own, frozen, source)
-        conflicts = [
-            {"kept": self._described(later), "other": self._described(other)}
-            for later, other in merge.conflicts
-        ]
+        conflicts = [described(conflict, history) for conflict in merge.conflicts]
         if edits and (edits[-1].run == history.run or not changes):
-            conflicts = edits[-1].conflicts + conflicts
+            conflicts = open_conflicts(edits[-1], history) + conflicts
         if earlier and changes and set(result.things) != set(own) and entry.id in self.edited:
             log.info("%s was edited in several files. The edits are merged.", entry.title)
         self.ledger.add(
@@ -169,6 +166,59 @@ class EditIntake:
         )
         self.edited.add(entry.id)
         return taken
+
+    def _due(self, export: ToolExport) -> Iterator[_Due]:
+        store = self.inventory.store
+        names, matched = Names(self.inventory.entries, store.written), 0
+        listing = store.database.fact("listed") or {}
+        by_id = {entry.id: entry for entry in self.inventory.entries}
+        for number, sheet in enumerate(export.sheets):
+            # In a copy of our own COCO file, names are those of the time.
+            image, version, _ = listing.get("images", {}).get(sheet.name, (0, "", ""))
+            try:
+                if not (sheet.settings and not sheet.picture and (entry := by_id.get(image))):
+                    entry = names.find(sheet.name, sheet.picture)
+                    version = entry.version or entry.content
+                matched += 1
+                self._check_shown_upright(entry, sheet)
+                if not self.ledger.has_seen(mark := _mark(export.digest, number, version)):
+                    yield _Due(entry, version, sheet, mark)
+            except FAULTS as error:
+                self.pass_over(f"{export.path}: {sheet.name}", error)
+        if not matched:
+            raise InvalidInput(
+                f"{export.path} names no image of {self.inventory.folder}; "
+                f"its first is {export.sheets[0].name!r}"
+            )
+
+    def _is_untold(self, sheet: Sheet) -> bool:
+        """Whether it says neither which run it came from, nor that a person has looked at it."""
+        return not (sheet.confirmed or self._last_with(sheet.settings))
+
+    def _origins(self, due: list[_Due], source: str) -> dict[str, list[int]]:
+        """For each upload, the runs that it may have been made from."""
+        uploads = defaultdict(list)
+        for one in due if self._earlier[1:] else ():
+            if self._is_untold(one.sheet) and not one.sheet.from_browser:
+                uploads[one.sheet.upload].append(one)
+
+        def witnesses(own: list[_Due]) -> Iterator[Comparison]:
+            for entry, version, sheet, _ in own[:: (len(own) - 1) // origin.WITNESSES + 1]:
+                with suppress(*FAULTS):  # which are reported when it is taken
+                    yield self._comparison(entry, version, sheet, source, self._earlier[::-1])
+
+        return {key: origin.likeliest(witnesses(x), self._earlier) for key, x in uploads.items()}
+
+    def _comparison(
+        self, entry: Entry, version: str, sheet: Sheet, source: str, runs: Sequence[int]
+    ) -> Comparison:
+        edits, size = self.ledger.edits(entry.id, version), self.size_of(entry, version, runs)
+        return Comparison(self.history, self._named, entry.id, version, edits, sheet, size, source)
+
+    def _as_written(self, comparison: Comparison) -> Difference | None:
+        """If the sheet holds just what some earlier run wrote."""
+        differences = map(comparison.against, comparison.starts(self._earlier))
+        return next((one for one in differences if one.frozen and not one.changes), None)
 
     def _check_shown_upright(self, entry: Entry, sheet: Sheet) -> None:
         if sheet.from_browser and entry.stamp and ".webp" in sheet.name.lower():
@@ -185,69 +235,9 @@ class EditIntake:
         is_of_then = sheet.settings in ("", self.history.recipe_of(run).digest)
         return not is_of_then or (then is not None and sheet.was_corrected is False)
 
-    def _starts_in_place(
-        self, entry: Entry, version: str, sheet: Sheet, edits: list[Revision], made: Sequence[int]
-    ) -> list[Start]:
-        recipe = self.history.recipe_of(made[0])
-        if since := [edit for edit in edits if edit.line == sheet.line and edit.run > made[0]]:
-            return [self._start_from(since[-1], recipe)]
-        written = (self.written(entry, version, run) for run in made)
-        return [Start(x.recipe, x.things) for x in written if x] or [Start(recipe, [])]
-
-    def _starts(
-        self, entry: Entry, version: str, sheet: Sheet, edits: list[Revision], run: int
-    ) -> list[Start]:
-        """Oldest first. The tool has at least what it gave us the last time."""
-        history, recipe = self.history, self.history.recipe_of(run)
-
-        def possible() -> Iterator[Start | Labelled | None]:
-            own = [n for n, edit in enumerate(edits) if edit.line == sheet.line]
-            if own:
-                yield self._start_from(edits[own[-1]], recipe)
-            elif not (edits and sheet.was_corrected):
-                if edits and not sheet.settings and (before := history.before(edits[0].run)):
-                    yield history.labels(entry.id, version, before, None)
-                yield history.labels(entry.id, version, run, None)
-            for edit in edits[own[-1] if own else 0 :]:
-                if edit.run < history.run and edit.line:  # or another export of that same work
-                    yield self._start_from(edit, recipe)
-                if edit.run < history.run and sheet.was_corrected is not False:
-                    yield history.labels(entry.id, version, run, edit.result)
-
-        starts = [Start(start.recipe, start.things) for start in possible() if start]
-        return starts or [Start(recipe, [])]
-
-    def _start_from(self, edit: Revision, recipe: LabelRecipe) -> Start:
-        kept, waiting = placed(edit.own, recipe, self.history.lineage)
-        return Start(recipe, kept + waiting)
-
-    def _compare(
-        self,
-        reading: SheetReading,
-        drawn: list[Drawn],
-        sheet: Sheet,
-        start: Start,
-        deleted: list[Thing],
-    ) -> _Difference:
-        recipe, kinds = start.recipe, start.recipe.kinds
-        kind_of = partial(self._named, among=kinds)
-        shown = set(kinds) & set(kinds if sheet.labels is None else map(kind_of, sheet.labels))
-        shown |= {kind_of(one.label) for one in drawn}
-        given = [thing for thing in start.things if thing.kind in shown or thing.kind not in kinds]
-        gone, _ = placed(deleted, recipe, self.history.lineage)
-        own = reading.against(given, kind_of, [thing._replace(source="") for thing in gone])
-        changed = {thing.key for thing in set(given) ^ set(own)}
-        return _Difference(len(changed), recipe, given, own, shown)
-
     def _place(self, recipe: LabelRecipe, thing: Thing) -> int:
         kind = self.history.lineage.place(thing, recipe.kinds)
         return thing.kind if kind is None else kind
-
-    def _described(self, side: Thing | str) -> dict[str, Any]:
-        if isinstance(side, str):
-            return {"file": side, "deleted": True}
-        box = [round(number, 2) for number in side.box]
-        return {"file": side.source, "class": self.history.lineage.name(side.kind), "box": box}
 
 
 def _mark(*values: object) -> str:

@@ -15,12 +15,14 @@ from sam3_triton.workflows.shapes import Size, coco_size, naming
 
 # By a value's keys: a smart click's mask lies in a result of the click's own type too.
 _SHAPES = {"brush": "rle", "polygon": "points", "ellipse": "radiusX", "rectangle": "height"}
+_LABELLED = ("labels", *(f"{shape}labels" for shape in _SHAPES))
 _UNREAD_SHAPES = {"bitmask", "vector"}
 
 
 def read(tasks: list[Any], source: str) -> list[Sheet]:
     """One sheet for each annotation that was submitted. Drafts and predictions do not count."""
     found = []
+    used: dict[str, list[str]] = defaultdict(list)  # by project. Its sheets share the growing list
     for number, task in enumerate(tasks, 1):
         if not isinstance(task, dict) or not isinstance(task.get("data"), dict):
             raise InvalidInput(
@@ -30,12 +32,16 @@ def read(tasks: list[Any], source: str) -> list[Sheet]:
         with naming(f"{source}: task {task.get('id', number)}"):
             done = [x for x in task.get("annotations") or () if not x.get("was_cancelled")]
             picture, settings, *flags = [*str(task["data"].get("sam3") or "").split(), "", ""]
+            labels = used[str(task.get("project"))]
+            labels += sorted(_labels_used(task).difference(labels))
             for annotation in [x for x in done if x.get("ground_truth")] or done:
                 place = (task.get("project"), task.get("id"), annotation.get("id"))
                 sheet = Sheet(
                     _address(task["data"]),
                     partial(_objects, annotation["result"]),
                     f"label-studio {place}",
+                    labels,
+                    only_used=True,
                     masks_only=not any("rectangle" in x["type"] for x in annotation["result"]),
                     confirmed=True,
                     from_browser=True,
@@ -47,6 +53,20 @@ def read(tasks: list[Any], source: str) -> list[Sheet]:
     if not found:
         raise InvalidInput(f"{source} has no annotation: submit some tasks, and export them again")
     return found
+
+
+def _labels_used(task: dict[str, Any]) -> set[str]:
+    """An export has no labelling configuration, so only these are known to be in it."""
+    works = [x for key in ("annotations", "drafts", "predictions") for x in task.get(key) or ()]
+    works += [work.get("prediction") for work in works if isinstance(work, dict)]
+    results = (x for work in works if isinstance(work, dict) for x in work.get("result") or ())
+    return {
+        name
+        for result in results
+        if isinstance(result, dict) and isinstance(result.get("value"), dict)
+        if result.get("type") in _LABELLED and result["value"].keys() & _SHAPES.values()
+        for name in _labels(result)
+    }
 
 
 def _address(data: dict[str, Any]) -> str:

@@ -28,7 +28,9 @@ class Sheet:
     name: str  # of the image, as the file has it
     read: Callable[[Size], list[Drawn]]  # given the image's true size. It raises what is wrong
     line: str  # a sheet replaces the earlier one of its line. Those of other lines are merged
-    labels: Sequence[str] | None = None  # the classes that the person had, if the file says
+    labels: Sequence[str] | None = None  # the classes that the person had. None for all of a run's
+    only_used: bool = False  # the file lists none, so those are the ones that it uses anywhere
+    upload: str = ""  # the same for images whose labels were given to the tool together
     slack: float = SLACK
     masks_only: bool = False  # so an object with an empty mask was never shown
     confirmed: bool = False  # a person has looked at it, even if they changed nothing
