@@ -27,12 +27,12 @@ def studio(elsewhere):
             return 401, {}
         if url.path == "/tasks/1/presign/":
             uri = base64.urlsafe_b64decode(parse_qs(url.query)["fileuri"][0]).decode()
-            signed = f"{elsewhere.url}/{urlsplit(uri).netloc}?Signature=secret"
+            signed = f"{fake.storage}/{urlsplit(uri).netloc}?Signature=secret"
             return 303, b"", {"Location": signed, "Set-Cookie": "session=secret; Path=/"}
         reply = fake.files.get(unquote(request.path.removeprefix(fake.prefix)), (404, {}))
         return (200, reply) if isinstance(reply, bytes) else reply
 
     with web_server(answer) as fake:
-        fake.prefix, fake.access = "", "first"
+        fake.prefix, fake.access, fake.storage = "", "first", elsewhere.url
         fake.files = {"/data/upload/1/a.png": SCENE.read_bytes()}
         yield fake

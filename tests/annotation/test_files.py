@@ -1,5 +1,6 @@
 import base64
 
+import httpx
 import pytest
 from support.annotation import LEGACY, PERSONAL
 from support.scenes import SCENE
@@ -22,7 +23,7 @@ def test_each_kind_of_address_is_read_with_either_token(studio, elsewhere, key, 
     studio.prefix = prefix
     studio.files["/data/local-files/?d=é 1.png"] = PICTURE
     studio.files["/storage-data/uploaded/?filepath=upload/1/b.png"] = PICTURE
-    files = Files(studio.url + prefix, key)
+    files = Files(studio.url + prefix, key, [elsewhere.host])
     files.note_public_address("https://studio.example")
     for address in [
         *(UPLOAD, prefix + UPLOAD, studio.url + prefix + UPLOAD, f"https://studio.example{UPLOAD}"),
@@ -53,6 +54,7 @@ def test_other_hosts_are_asked_only_if_named_and_never_get_the_token(studio, els
     studio.files["/data/moved"] = 302, b"", {"Location": f"{elsewhere.url}{UPLOAD}"}
     addresses = [
         *(f"{elsewhere.url}{UPLOAD}", f"//{elsewhere.host}{UPLOAD}", "/data/moved"),
+        "s3://bucket/a.png",
         f"{elsewhere.url.upper()}/{studio.url}{UPLOAD}",
     ]
     for hosts in ([], [studio.host], ["pictures.example"]):
@@ -65,6 +67,44 @@ def test_other_hosts_are_asked_only_if_named_and_never_get_the_token(studio, els
         files = Files(studio.url, LEGACY, [host])
         assert all(files.read(address, 1) == PICTURE for address in addresses)
     assert_told_nothing(elsewhere)
+
+
+@pytest.mark.parametrize(
+    ("storage", "is_read"),
+    [
+        ("https://my.bucket.s3.amazonaws.com", True),
+        ("https://s3.eu-west-1.amazonaws.com", True),
+        ("https://bucket.s3.dualstack.us-gov-west-1.amazonaws.com", True),
+        ("https://storage.googleapis.com", True),
+        ("https://account.blob.core.windows.net", True),
+        ("http://storage.googleapis.com", False),
+        ("https://storage.googleapis.com:9000", False),
+        ("https://s3.amazonaws.com.example", False),
+        ("https://s3-1.eu-west-1.elb.amazonaws.com", False),
+        ("https://minio.example", False),
+    ],
+)
+def test_only_a_clouds_signed_address_needs_no_naming(studio, monkeypatch, storage, is_read):
+    """Nothing leaves this process but the calls to our own stand-in."""
+    send, asked = httpx.HTTPTransport.handle_request, []
+
+    def as_cloud(transport, request):
+        if request.url.netloc.decode() == studio.host:
+            return send(transport, request)
+        asked.append(request)
+        return httpx.Response(200, stream=httpx.ByteStream(PICTURE))
+
+    monkeypatch.setattr(httpx.HTTPTransport, "handle_request", as_cloud)
+    studio.storage, files = storage, Files(studio.url, LEGACY)
+    with pytest.raises(InvalidImage, match="add --allow-host"):
+        files.read(f"{storage}/a.png", 1)  # Label Studio has not signed this one
+    if is_read:
+        assert files.read("s3://bucket/a.png", 1) == PICTURE
+    else:
+        with pytest.raises(InvalidImage, match=r"project's storage; .* add --allow-host"):
+            files.read("s3://bucket/a.png", 1)
+    assert len(asked) == is_read
+    assert not any({"authorization", "cookie"} & set(request.headers) for request in asked)
 
 
 def test_a_proxy_does_not_get_the_token(studio, elsewhere, monkeypatch):

@@ -212,14 +212,19 @@ def test_every_storage_is_read_and_bad_tasks_stop_no_others(
     if personal:
         monkeypatch.setattr(backend, "BATCH_TASKS", 2)  # so that they are asked for one by one
     key = personal_token if personal else LEGACY_TOKEN
-    with running_backend(client, studio.url, key) as address, web_server(bucket) as s3:
+    with (
+        web_server(bucket) as s3,
+        web_server(bucket) as unnamed,
+        running_backend(client, studio.url, key, [s3.host]) as address,
+    ):
         project = connected_project(studio, address)
         studio.call("POST", "storages/localfiles/", json={"project": project, "path": str(photos)})
         access = {"aws_access_key_id": "id", "aws_secret_access_key": "secret"}
-        for name, presign in [("signed", True), ("proxied", False)]:
-            fields = {"project": project, "bucket": name, "presign": presign, "s3_endpoint": s3.url}
+        for name, host in [("signed", s3), ("proxied", unnamed), ("unnamed", unnamed)]:
+            fields = {"project": project, "bucket": name, "s3_endpoint": host.url}
+            fields["presign"] = name != "proxied"
             studio.call("POST", "storages/s3/", json=fields | access | {"region_name": "us-east-1"})
-        bad = ["/data/local-files/?d=photos/gone.png", f"{s3.url}/unnamed.png"]
+        bad = ["/data/local-files/?d=photos/gone.png", f"{unnamed.url}/c.png", "s3://unnamed/c.png"]
         good = [
             "/data/local-files/?d=photos/scène 1.png",
             "s3://signed/a.png",
@@ -227,15 +232,16 @@ def test_every_storage_is_read_and_bad_tasks_stop_no_others(
         ]
         studio.add(project, *bad, *good)
         tasks = studio.prelabel(project)
-    for task in tasks[2:]:
+    for task in tasks[3:]:
         assert_same_objects(predicted(task), masks_of(client.segment(SCENE, LABELS)))
-    assert [len(task["predictions"]) for task in tasks] == [0, 0, 1, 1, 1]
+    assert [len(task["predictions"]) for task in tasks] == [0, 0, 0, 1, 1, 1]
     assert f"task {tasks[0]['id']}: cannot fetch {bad[0]}" in caplog.text
-    assert f"--allow-host {s3.host}" in caplog.text
+    for cause in ("is not LABEL_STUDIO_URL", "holds the project's storage"):
+        assert f"{cause}; to fetch from it, add --allow-host {unnamed.host}" in caplog.text
     assert "the file is missing" in (photos.parent / "studio.log").read_text()
     (signed,) = (x for x in s3.requests if "a.png" in x.path)
     assert "Signature" in signed.path and "Authorization" not in signed.headers
-    assert not any("unnamed" in x.path for x in s3.requests)
+    assert not any("c.png" in x.path for x in unnamed.requests)
 
 
 @pytest.mark.parametrize(

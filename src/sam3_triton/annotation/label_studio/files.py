@@ -21,6 +21,11 @@ _REDIRECTS = 5
 _STORAGE_ROUTES = r"(tasks|projects)/\d+/(presign|resolve)/?$"
 # Anyone who can import a task writes its address, so no other route is called in our user's name.
 _FILE_ROUTES = rf"data/|storage-data/|{_STORAGE_ROUTES}"
+# Whoever adds a storage to a project chooses its host, so only the clouds' own need no naming.
+_CLOUD_HOSTS = re.compile(
+    r"([\w.-]+\.)?s3(-fips|-accelerate)?(\.dualstack)?([.-][a-z]{2}(-[a-z]+)+-\d+)?"
+    r"\.amazonaws\.com(\.cn)?|([\w.-]+\.)?storage\.googleapis\.com|\w+\.blob\.core\.windows\.net"
+)
 
 
 class Files:
@@ -65,7 +70,6 @@ class Files:
                 with closing(self._get(url, signed)) as reply:
                     if not reply.has_redirect_location:
                         return self._body(reply, deadline)
-                    # This route leads only to a storage that the project was given.
                     signed = self._is_route(url, _STORAGE_ROUTES)
                     url = url.join(reply.headers["location"])
             raise InvalidImage(f"it is redirected more than {_REDIRECTS} times")
@@ -99,11 +103,12 @@ class Files:
         if self._is_route(url, _FILE_ROUTES):
             return self._as_user(url, _SECONDS)
         ours = self.studio is not None and _origin(url) == _origin(self.studio)
-        if not (ours or signed or {(url.host, None), _origin(url)[1:]} & self.hosts):
+        is_named = {(url.host, None), _origin(url)[1:]} & self.hosts
+        if not (ours or is_named or (signed and _is_cloud(url))):
             host = url.netloc.decode()
+            what = "holds the project's storage" if signed else f"is not {URL_VARIABLE}"
             raise InvalidImage(
-                f"{url.scheme}://{host} is not {URL_VARIABLE}; "
-                f"to fetch from it, add --allow-host {host}"
+                f"{url.scheme}://{host} {what}; to fetch from it, add --allow-host {host}"
             )
         return self._send(url, "", _SECONDS)
 
@@ -192,6 +197,10 @@ def _base(text: str) -> httpx.URL:
 
 def _origin(url: httpx.URL) -> tuple[str, str, int]:
     return url.scheme, url.host, url.port or (443 if url.scheme == "https" else 80)
+
+
+def _is_cloud(url: httpx.URL) -> bool:
+    return _origin(url) == ("https", url.host, 443) and bool(_CLOUD_HOSTS.fullmatch(url.host))
 
 
 def _below(url: httpx.URL, base: httpx.URL) -> str | None:
