@@ -56,7 +56,10 @@ class Detector:
         return cvat.DetectionFunctionSpec(labels=labels)
 
     def detect(self, context: cvat.DetectionFunctionContext, image: Image.Image) -> list[Any]:
-        options: dict[str, Any] = {"one_label": self.one_label}
+        options: dict[str, Any] = {
+            "one_label": self.one_label,
+            "as_boxes": self.shape == "rectangle",
+        }
         if context.conf_threshold is not None:
             options["conf"] = context.conf_threshold
         try:

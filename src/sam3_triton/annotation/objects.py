@@ -14,20 +14,35 @@ from sam3_triton.masks import polygons
 from sam3_triton.masks.spans import Rect, Spans
 from sam3_triton.request import Segmenter
 from sam3_triton.workflows.classes import ClassPrompt
+from sam3_triton.workflows.label.things import box_mask
 
 _LEEWAY = 0.9  # pixels that an outline may stray: a little more than a staircase's steps stand out
 _LEEWAY_SHARE = 0.02  # of the object's shorter side, which keeps a small one's shape
 
 
 def find(
-    segmenter: Segmenter, image: images.ImageLike, entries: Sequence[ClassPrompt], **options: Any
+    segmenter: Segmenter,
+    image: images.ImageLike,
+    entries: Sequence[ClassPrompt],
+    as_boxes: bool = False,
+    **options: Any,
 ) -> Detections:
-    """With class names as labels. An object that two phrases of one class find counts once."""
+    """With class names as labels. An object that two phrases of one class find counts once.
+
+    `as_boxes` says that only boxes will be used, so that a model without a mask head will do.
+    """
+    asked = options
+    if as_boxes and not segmenter.info().masks:
+        asked = options | {"masks": False, "one_label": False}
     try:
-        found = segmenter.segment(image, [entry.prompt for entry in entries], **options)
+        found = segmenter.segment(image, [entry.prompt for entry in entries], **asked)
     except InvalidPrompt as error:
         name = entries[error.number - 1].name
         raise InvalidPrompt(f"the label {name[:80]!r}: {error}", error.number) from None
+    if found.rles is None:  # filled boxes stand in
+        size = found.width, found.height
+        found = replace(found, rles=[box_mask(tuple(box), size) for box in found.boxes.tolist()])
+        found = found.one_label_each() if options.get("one_label") else found
     found = replace(found, prompt_labels=[entry.name for entry in entries])
     labels, rows = np.array(found.labels), []
     for name in set(found.labels):

@@ -45,6 +45,15 @@ def test_frames_are_sampled_once_and_stay_together(run, model, clip, inbox, out)
     assert np.argmin(errors) == 8
 
 
+def test_supervision_reads_the_frames_of_a_folder_of_videos(run, inbox, out):
+    for path in inbox.glob("*.png"):
+        path.unlink()
+    run(format="coco", every=0.16)
+    dataset = pytest.importorskip("supervision").DetectionDataset
+    loaded = dataset.from_coco(str(out / "images"), str(out / "annotations.json"))
+    assert [pixels.ndim for _, pixels, _ in loaded] == [3] * 3 and not (out / "frames").exists()
+
+
 def test_another_period_keeps_the_corrected_frames(run, out):
     run(every=0.16)
     yolo_file(out, "clip-frame000004").write_text("")

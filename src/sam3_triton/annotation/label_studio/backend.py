@@ -110,10 +110,15 @@ class MlBackend:
             for output, label in config.choices(image, data):
                 first.setdefault(label.text, (output, label))
             entries = [entry for _, label in first.values() for entry in self._entries(label)]
+            as_boxes = all(
+                x.shape == "rectangle" for x, label in first.values() if not label.skipped
+            )
             for item, address in config.addresses(image, data).items() if entries else ():
                 asked, picture = True, self._read(address, task.get("id"))
                 with _naming(address):
-                    found = objects.find(self._segmenter, picture, entries, **self._options)
+                    found = objects.find(
+                        self._segmenter, picture, entries, as_boxes, **self._options
+                    )
                 _report_warnings(found, task)
                 for row, text in enumerate(found.labels):
                     yield from regions.results(found, row, *first[text], item)

@@ -171,7 +171,8 @@ class Export:
         self, entry: Entry, version: str, edit: Revision, size: Size, read: Callable[[], Page]
     ) -> Revision:
         """With a mask for each box that a person drew. The box stays theirs."""
-        if not edit.result or SELECT not in self._labeller.model.tasks:
+        model = self._labeller.model
+        if not edit.result or SELECT not in model.tasks or not model.masks:
             return edit
         things = edit.result.things
         if not (

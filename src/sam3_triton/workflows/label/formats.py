@@ -54,6 +54,7 @@ _NOT_IN_XML = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]
 Format = Literal[
     "coco", "coco-polygons", "yolo", "yolo-seg", "label-studio", "label-studio-boxes", "png"
 ]
+FOR_BOXES = ("coco", "yolo", "label-studio-boxes")  # the formats that can do without masks
 
 
 class Coco(Writer):
@@ -70,7 +71,10 @@ class Coco(Writer):
             masks = list(map(str.encode, self.traced(item, _coco_polygons)))
         else:
             masks = [
-                _coco_runs(x.mask_or_box(labelled.size), height, width) for x in labelled.things
+                _coco_runs(x.mask_or_box(labelled.size), height, width)
+                if x.mask or labelled.recipe.has_masks
+                else b"[]"
+                for x in labelled.things
             ]
         for index, thing, mask in zip(labelled.indexes, labelled.things, masks, strict=True):
             left, top, right, bottom = (round(side, 2) for side in thing.box)
@@ -353,9 +357,9 @@ class Overlays(Writer):
 
     def prepare(self, item: Item) -> None:
         def make() -> tuple[str, Fill]:
-            return saving(draw.draw(item.picture(), item.labelled.found, in_place=True), ".jpg")
+            return saving(draw.draw(item.picture(), found, masks=masks, in_place=True), ".jpg")
 
-        found = item.labelled.found
+        found, masks = item.labelled.found, item.labelled.recipe.has_masks
         variant = item.labelled.digest(True, True, (found.labels, found.scores.tobytes()))
         self.write(item, "overlays", make, variant)
 

@@ -84,6 +84,7 @@ class Criteria:
             "max_detections": self.max_detections and int(self.max_detections),
             "tile": self.tile and int(self.tile),
             **_identity(model),
+            **({} if model.masks else {"masks": False}),  # which keeps other runs' digests
         }
 
 
@@ -176,9 +177,9 @@ class Labeller:
     ) -> tuple[Size, list[Detections]]:
         tile = self.settings.tile
         if tile is None or count_tiles(data, tile, LOCAL_LIMITS) == 1:
-            masks = self.settings.masks
+            masks = self.settings.masks and self.model.masks
             found = self.segmenter.segment(data, prompts, masks=masks, max_detections=most)
-            if not masks:  # empty ones stand in, and `label` takes them off again
+            if not masks:  # empty ones stand in, which nothing passes on
                 empty = rle.compress(np.array([found.width * found.height]))
                 found = replace(found, rles=[empty] * len(found))
             return (found.width, found.height), [found]

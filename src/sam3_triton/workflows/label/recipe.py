@@ -47,6 +47,7 @@ class LabelRecipe:
             for prompt in settings["prompts"]
         }
         self.one_label, self.most = settings["one_label"], settings["max_detections"]
+        self.has_masks: bool = settings.get("masks", True)  # else boxes stand in, for filters too
         self._shared = [
             kind for kind, own in zip(self.kinds, classes.values(), strict=True) if own[1:]
         ]
@@ -158,11 +159,10 @@ class LabelRecipe:
         return things.best_first(self._as_things(rows))
 
     def _as_things(self, rows: list[tuple[str, Candidate]]) -> Iterable[Thing]:
-        keys = things.keys((text, one.mask) for text, one in rows)
-        return (
-            Thing(key, self.phrases[text].kind, text, one.score, one.box, one.mask, one.area)
-            for key, (text, one) in zip(keys, rows, strict=True)
-        )
+        keys = things.keys((text, x.mask if self.has_masks else str(x.box)) for text, x in rows)
+        for key, (text, one) in zip(keys, rows, strict=True):
+            shape = (one.mask, one.area) if self.has_masks else (None, things.box_area(one.box))
+            yield Thing(key, self.phrases[text].kind, text, one.score, one.box, *shape)
 
     def _joined(
         self, answer: KeptAnswer, rows: list[tuple[str, Candidate]]

@@ -61,7 +61,7 @@ def card(name: str, read: Callable[[], Page], labelled: Labelled) -> str:
     found, recipe, unsure = labelled.found, labelled.recipe, doubts(labelled)
     weakest = next((one.thing for one in unsure if one.is_kept), None)
     misses = _misses(unsure)
-    painted = _affordable(found)
+    painted = _affordable(found) if recipe.has_masks else set()
     try:
         row = labelled.things.index(weakest) if weakest else None
         data = base64.b64encode(_thumbnail(read(), found, painted, row, misses)).decode()
@@ -82,7 +82,7 @@ def card(name: str, read: Callable[[], Page], labelled: Labelled) -> str:
         index = int(np.argmax(best := recipe.best_scores(labelled.answer)))
         notes.append(f"Best score: {recipe.names[index]} {best[index]:.3f}")
         margins.setdefault(index, 1000)
-    if len(painted) < len(found):
+    if recipe.has_masks and len(painted) < len(found):
         notes.append(f"Masks drawn: the {len(painted)} least confident. --overlays draws all.")
     if labelled.corrected:
         notes.append("Corrected before a class was added")

@@ -13,7 +13,7 @@ from numbers import Real
 from pathlib import Path
 from statistics import fmean
 
-from sam3_triton.errors import InvalidInput
+from sam3_triton.errors import InvalidInput, Unsupported
 from sam3_triton.request import Segmenter
 from sam3_triton.workflows.classes import Classes, ClassesLike
 from sam3_triton.workflows.label import layout, report, splits
@@ -25,7 +25,7 @@ from sam3_triton.workflows.label.corrections.ledger import EditLedger
 from sam3_triton.workflows.label.darkroom import Darkroom
 from sam3_triton.workflows.label.database import STATE_FOLDER
 from sam3_triton.workflows.label.export import Export, Progress
-from sam3_triton.workflows.label.formats import WRITERS, Format, Overlays
+from sam3_triton.workflows.label.formats import FOR_BOXES, WRITERS, Format, Overlays
 from sam3_triton.workflows.label.frames import EVERY, VideoSampler
 from sam3_triton.workflows.label.history import History
 from sam3_triton.workflows.label.inventory import Inventory
@@ -94,6 +94,8 @@ def label_folder(
     copy_images = copy_images or is_yolo or _needs_copies(format, folder, output, walk)
     decodes = overlays or copy_images or format == "png"
     labeller = Labeller(segmenter, settings, _affordable(concurrency, folder, walk, decodes))
+    if not labeller.model.masks:
+        _check_boxes_suffice(Path(labeller.model.checkpoint).name, format, tile)
     model, digest = Path(labeller.model.checkpoint).name, LabelRecipe(labeller.described).digest
     dataset = Destination(format, names, model, digest, folder.resolve(), copy_images)
     dataset = replace(dataset, is_split=is_yolo or any(plan))
@@ -170,6 +172,16 @@ def check_options(format: str, plan: splits.SplitPlan, every: float | None) -> N
         raise InvalidInput(f"every is {every!r}; it is in seconds, and 0 leaves videos out")
 
 
+def _check_boxes_suffice(model: str, format: str, tile: int | None) -> None:
+    if format not in FOR_BOXES or tile:
+        need = "leave out --tile" if tile else f"use --format {' or '.join(FOR_BOXES)}"
+        raise Unsupported(
+            f"{model} has no mask head, so it finds only boxes: {need}. For masks, load it over a "
+            "model that has one, as in facebook/sam3+checkpoint.pt"
+        )
+    log.info("%s has no mask head, so its labels are boxes.", model)
+
+
 def _writers(dataset: Destination, overlays: bool) -> list[Writer]:
     return [WRITERS[dataset.format](dataset), *[Overlays(dataset)] * overlays]
 
@@ -189,9 +201,11 @@ def _without_videos(walk: Walk) -> Walk:
 
 
 def _needs_copies(format: str, folder: Path, output: Path, walk: Walk) -> bool:
-    """Label Studio serves files from under one root, so a few copies cannot lie elsewhere."""
+    """Label Studio and supervision read from under one root, so copies cannot lie elsewhere."""
+    if not format.startswith("label-studio"):  # beside images, names start from the input
+        return bool(walk.names) and all(map(layout.is_video, walk.names))
     odd = (name for name in walk.names if cannot_be_shown(format, name) or layout.is_video(name))
-    if not format.startswith("label-studio") or not (example := next(odd, None)):
+    if not (example := next(odd, None)):
         return False
     if output.resolve().is_relative_to(folder.resolve().parent):
         log.info("A browser is shown a copy of %s: add %s as local storage too.", example, output)

@@ -40,7 +40,8 @@ class Summary:
         self.images += 1
         self.empty += not labelled.things
         self.corrected += labelled.corrected
-        self.boxes_without_masks += sum(thing.mask is None for thing in labelled.things)
+        if labelled.recipe.has_masks:
+            self.boxes_without_masks += sum(thing.mask is None for thing in labelled.things)
         self.warnings.update(labelled.warnings)
         for index, count in Counter(labelled.indexes).items():
             self.objects[labelled.recipe.names[index]] += count

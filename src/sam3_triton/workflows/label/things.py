@@ -25,18 +25,20 @@ class Thing(NamedTuple):
     phrase: str  # that found it. Empty once a person has chosen its class
     score: float
     box: Corners
-    mask: str | None  # COCO's `counts`. None for a box that a person drew, until it is outlined
+    mask: str | None  # COCO's `counts`. None for a box that no model has outlined
     area: int
     source: str = ""  # the file in which a person drew or changed it
     outlined: bool = False  # the model has been asked for the mask in its box
 
     def mask_or_box(self, size: Size) -> str:
-        if self.mask is not None:
-            return self.mask
-        left, top = (min(round(self.box[n]), size[n] - 1) for n in (0, 1))
-        right, bottom = max(round(self.box[2]), left + 1), max(round(self.box[3]), top + 1)
-        x = np.arange(left, right)
-        return Spans(x, np.full_like(x, top), np.full_like(x, bottom)).to_rle(size[1], size[0])
+        return box_mask(self.box, size) if self.mask is None else self.mask
+
+
+def box_mask(box: Corners, size: Size) -> str:
+    left, top = (min(round(box[n]), size[n] - 1) for n in (0, 1))
+    right, bottom = max(round(box[2]), left + 1), max(round(box[3]), top + 1)
+    x = np.arange(left, right)
+    return Spans(x, np.full_like(x, top), np.full_like(x, bottom)).to_rle(size[1], size[0])
 
 
 def box_area(box: Corners) -> int:
