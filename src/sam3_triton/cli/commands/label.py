@@ -15,11 +15,17 @@ from sam3_triton.workflows.label.report import IMAGES
 from sam3_triton.workflows.label.run import check_options
 from sam3_triton.workflows.label.sources import check_folder
 from sam3_triton.workflows.label.splits import SplitPlan, Together
-from sam3_triton.workflows.label.summary import describe_conflict
+from sam3_triton.workflows.label.summary import (
+    describe_conflict,
+    describe_doubts,
+    describe_export,
+    some_of,
+)
 
 log = logging.getLogger(__name__)
 
 _CONFLICTS_SHOWN = 10
+_DOUBTS_SHOWN = 3  # of each export
 
 
 def label(
@@ -68,6 +74,14 @@ def label(
             metavar="FILE",
             exists=True,
             dir_okay=False,
+        ),
+    ] = None,
+    made_from: Annotated[
+        str | None,
+        Option(
+            help="What the last --corrections was made from: a run's number, or an earlier export.",
+            metavar="RUN|FILE",
+            show_default="traced",
         ),
     ] = None,
     overlays: Annotated[
@@ -124,6 +138,7 @@ def label(
                 keep_together=keep_together,
                 every=every,
                 corrections=corrections,
+                made_from=made_from,
                 overlays=overlays,
                 copy_images=copy_images,
                 review=review,
@@ -181,6 +196,13 @@ def _report(summary: Summary, as_json: bool) -> None:
 
 
 def _report_corrections(summary: Summary) -> None:
+    for export in summary.exports:
+        log.info("%s.", describe_export(export))
+        doubts = describe_doubts(export)
+        for doubt in doubts[:_DOUBTS_SHOWN]:
+            log.warning("Warning: %s", doubt)
+        if more := len(doubts[_DOUBTS_SHOWN:]):
+            log.warning(f"Less likely origins of %s: {more:,}, in summary.json.", export["file"])
     if summary.corrected:
         log.info(
             f"Images corrected by hand: {summary.corrected:,}, {summary.edited:,} in this run. "
@@ -201,6 +223,7 @@ def _report_corrections(summary: Summary) -> None:
         "Conflicts between edits: {}. summary.json has both sides": len(summary.conflicts),
         "Corrected boxes that stay boxes, since the model cannot select them: {}": (
             summary.boxes_without_masks
+            and f"{summary.boxes_without_masks:,}, in {some_of(summary.images_without_masks)}"
         ),
         "Corrected objects left out until their class is listed: {}": homeless,
         "Images whose corrections are stored until their picture returns: {}": (

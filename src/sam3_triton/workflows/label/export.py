@@ -203,7 +203,7 @@ class Export:
             summary.left_out += entry.version is not None
             return
         self._from_copy[entry] = outcome.from_copy
-        summary.add(labelled)
+        summary.add(entry.title, labelled)
         summary.resumed += outcome.resumed
         summary.kept_without_source += outcome.from_copy
         summary.conflicts += ({"image": entry.title} | one for one in outcome.conflicts)

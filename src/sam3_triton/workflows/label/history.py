@@ -2,6 +2,8 @@
 
 import json
 import threading
+from bisect import bisect_right
+from collections.abc import Iterable
 from typing import Any
 
 from sam3_triton.workflows.label.candidates import KeptAnswer
@@ -44,10 +46,18 @@ class History:
         query = "SELECT max(id) FROM runs WHERE digest = ? AND id < ?"
         return self._ask(query, digest, self.run)[0][0]
 
-    def distinct(self) -> list[int]:
-        """The first and the last earlier run of each set of settings. Answers can be renewed."""
-        query = "SELECT min(id), max(id) FROM runs WHERE id < ? GROUP BY digest"
-        return sorted({run for pair in self._ask(query, self.run) for run in pair})
+    def distinct(self, edited: Iterable[int]) -> list[int]:
+        """The earlier runs whose labels may differ, given those that have `edited` any.
+
+        Answers can be renewed, so the last run of each set of settings is among them.
+        """
+        turns, firsts, lasts = sorted(edited), dict[tuple[str, int], int](), {}
+        for run, digest in self._ask(
+            "SELECT id, digest FROM runs WHERE id < ? ORDER BY id", self.run
+        ):
+            firsts.setdefault((digest, bisect_right(turns, run)), run)
+            lasts[digest] = run
+        return sorted({*firsts.values(), *lasts.values()})
 
     def before(self, run: int) -> int | None:
         return self._ask("SELECT max(id) FROM runs WHERE id < ?", run)[0][0]

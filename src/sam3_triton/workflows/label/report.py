@@ -18,7 +18,7 @@ from sam3_triton.errors import InvalidImage
 from sam3_triton.masks import rle
 from sam3_triton.workflows.label.labelled import Labelled
 from sam3_triton.workflows.label.sources import Page
-from sam3_triton.workflows.label.summary import Summary, describe_conflict
+from sam3_triton.workflows.label.summary import Summary, describe_conflict, describe_doubts
 from sam3_triton.workflows.label.tally import STEPS, CloseCall, Tally, doubts
 from sam3_triton.workflows.label.things import Thing
 
@@ -112,6 +112,7 @@ def page(summary: Summary, tally: Tally, unsure: list[str], empty: list[str]) ->
         _section("Closest to a threshold first", unsure, tally.open_images[0]),
         _section("Nothing found, closest to a match first", empty, tally.open_images[1]),
         _list("Pairs of classes that claim the same objects", pairs),
+        _list("Exports in doubt", [x for one in summary.exports for x in describe_doubts(one)]),
         _list("Edits that disagree", list(map(describe_conflict, summary.conflicts))),
         _list("Edits that could not be used", [": ".join(x) for x in summary.unread_edits.items()]),
         _list("Skipped", [": ".join(x) for x in summary.skipped.items()]),

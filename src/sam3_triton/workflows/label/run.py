@@ -19,6 +19,7 @@ from sam3_triton.workflows.classes import Classes, ClassesLike
 from sam3_triton.workflows.label import layout, report, splits
 from sam3_triton.workflows.label.corrections import choices
 from sam3_triton.workflows.label.corrections.exports import read_export
+from sam3_triton.workflows.label.corrections.imports import Imports
 from sam3_triton.workflows.label.corrections.in_place import InPlace
 from sam3_triton.workflows.label.corrections.intake import EditIntake
 from sam3_triton.workflows.label.corrections.ledger import EditLedger
@@ -63,6 +64,7 @@ def label_folder(
     keep_together: splits.Together | None = None,
     every: float | None = None,
     corrections: Place | Sequence[Place] | None = None,
+    made_from: Place | int | None = None,
     overlays: bool = False,
     copy_images: bool = False,
     review: int = report.IMAGES,
@@ -89,6 +91,8 @@ def label_folder(
     if is_first_run := not (output / STATE_FOLDER).exists():
         _check_first_run(folder, output, walk if every != 0 else _without_videos(walk))
     given = [corrections] if isinstance(corrections, str | os.PathLike) else corrections or ()
+    if made_from is not None and not given:
+        raise InvalidInput("--made-from says what an export was made from; give --corrections too")
     exports = [read_export(Path(path)) for path in given]
     names, is_yolo = settings.classes.names, format.startswith("yolo")
     copy_images = copy_images or is_yolo or _needs_copies(format, folder, output, walk)
@@ -137,8 +141,8 @@ def label_folder(
         compare = bool(copy_images or splitting or corrected or exports)
         found, unreadable = inventory.survey(walk.names, compare, corrected)
         inventory.update(found)
-        while exports:
-            intake.take_export(exports.pop(0))
+        told = None if made_from is None else str(made_from)
+        summary.exports = Imports(intake).take_all(exports, told) if exports else []
         store.recognise(inventory.entries)
         database.sync()
         summary.edited, summary.unread_edits = len(intake.edited), intake.unread

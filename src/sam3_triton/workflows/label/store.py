@@ -103,7 +103,8 @@ class Store:
                 self._shelve(entry)
             for table in ("answers", "images", "numbers", "traces"):
                 self.database.ask(f"DELETE FROM {table}")
-            self.database.ask("DELETE FROM facts WHERE key NOT IN ('classes', 'folder', 'every')")
+            kept = "'classes', 'folder', 'every', 'exports'"
+            self.database.ask(f"DELETE FROM facts WHERE key NOT IN ({kept})")
             self.database.ask("DELETE FROM sqlite_sequence WHERE name = 'images'")
         self._results.truncate(0)
 

@@ -1,11 +1,15 @@
 """A run's numbers."""
 
+import shlex
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from sam3_triton.workflows.label.labelled import Labelled
+
+_NAMED = 10  # images, in a message
 
 
 @dataclass
@@ -25,8 +29,10 @@ class Summary:
     excluded: int = 0  # images that a person has taken out
     corrections_waiting: int = 0  # images whose corrections are of a picture that is gone
     boxes_without_masks: int = 0  # drawn by a person, and not outlined by the model
+    images_without_masks: list[str] = field(default_factory=list)  # that have such boxes
     objects_without_class: Counter[str] = field(default_factory=Counter)  # corrected, by old name
     conflicts: list[dict[str, Any]] = field(default_factory=list)  # of two edits
+    exports: list[dict[str, Any]] = field(default_factory=list)  # how each was read
     unread_edits: dict[str, str] = field(default_factory=dict)  # each one's reason
     claimed_twice: list[dict[str, Any]] = field(default_factory=list)  # by pair of classes
     suggested_conf: dict[str, dict[str, Any]] = field(default_factory=dict)  # by class
@@ -36,12 +42,13 @@ class Summary:
     warnings: Counter[str] = field(default_factory=Counter)  # how many images had each
     seconds: float = 0.0
 
-    def add(self, labelled: Labelled) -> None:
+    def add(self, title: str, labelled: Labelled) -> None:
         self.images += 1
         self.empty += not labelled.things
         self.corrected += labelled.corrected
-        if labelled.recipe.has_masks:
-            self.boxes_without_masks += sum(thing.mask is None for thing in labelled.things)
+        if labelled.recipe.has_masks and (bare := sum(x.mask is None for x in labelled.things)):
+            self.boxes_without_masks += bare
+            self.images_without_masks.append(title)
         self.warnings.update(labelled.warnings)
         for index, count in Counter(labelled.indexes).items():
             self.objects[labelled.recipe.names[index]] += count
@@ -59,8 +66,10 @@ class Summary:
             "excluded": self.excluded,
             "corrections_waiting": self.corrections_waiting,
             "boxes_without_masks": self.boxes_without_masks,
+            "images_without_masks": self.images_without_masks,
             "objects_without_class": dict(self.objects_without_class),
             "conflicts": self.conflicts,
+            "exports": [{key: x[key] for key in x if key != "is_new"} for x in self.exports],
             "unread_edits": self.unread_edits,
             "splits": self.splits,
             "classes": {
@@ -76,10 +85,34 @@ class Summary:
         }
 
 
+def some_of(images: Sequence[str]) -> str:
+    more = len(images) - _NAMED
+    return ", ".join(images[:_NAMED]) + f" and {more:,} more (see summary.json)" * (more > 0)
+
+
+def describe_export(export: dict[str, Any]) -> str:
+    if not export["is_new"]:
+        return f"{export['file']} has been read before, so it changes nothing"
+    changed, bases = export["changed"], " and ".join(export["compared_with"])
+    effect = f"corrects {some_of(changed)}" if changed else "changes nothing"
+    return f"{export['file']}{f', compared with {bases},' * bool(bases)} {effect}"
+
+
+def describe_doubts(export: dict[str, Any]) -> list[str]:
+    file = export["file"]
+    return [
+        f"{file} was compared with {' and '.join(export['compared_with'])}, but may be made from "
+        f"{doubt['which_is']}. That decides what it deletes or undoes in "
+        f"{some_of(doubt['images'])}. If it is, run again with "
+        + shlex.join(["--corrections", file, "--made-from", doubt["made_from"]])
+        for doubt in export["doubts"]
+    ]
+
+
 def describe_conflict(conflict: dict[str, Any]) -> str:
     def side(edit: dict[str, Any]) -> str:
         if edit.get("deleted"):
-            return f"{edit['file']} deletes it"
+            return f"{edit['file']} has nothing there"
         return f"{edit['file']} has {edit['class']} at {','.join(f'{n:.0f}' for n in edit['box'])}"
 
     return f"{conflict['image']}: {side(conflict['kept'])}, which holds; {side(conflict['other'])}"

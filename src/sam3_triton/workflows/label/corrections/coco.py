@@ -56,6 +56,7 @@ def read(raw: Any, source: str, line: str, names: list[str] | None = None) -> li
                 line,
                 listed,
                 upload=source,
+                derives_boxes=names is None and not settings,
                 confirmed=tool == _STUDIO and bool(objects[key]),
                 from_browser=tool == _STUDIO,
                 settings=settings,

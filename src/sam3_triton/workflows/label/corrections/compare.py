@@ -17,6 +17,7 @@ from sam3_triton.workflows.label.things import Corners, Thing
 from sam3_triton.workflows.shapes import Size, coco_mask, filled, mask_box
 
 _MOVED_IOU = 0.3  # of boxes: below it, one object was deleted and another drawn
+_SAME_SIZE = 0.03  # pixels: tools round corners to two decimals
 _STRAY_PIXELS = 2  # that filling a rounded polygon may gain or lose
 
 
@@ -30,10 +31,11 @@ class SheetReading:
 
     def against(
         self, given: list[Thing], kind_of: Callable[[str], int], deleted: Sequence[Thing] = ()
-    ) -> list[Thing]:
-        """The sheet's objects. One that has not changed is the very one that was given.
+    ) -> tuple[list[Thing], set[int]]:
+        """The sheet's objects, and the rows whose shapes were not given.
 
-        One of those `deleted` before is known again if it is put back.
+        An object that has not changed is the very one that was given. One of those `deleted`
+        before is known again if it is put back.
         """
         kinds = [kind_of(one.label) for one in self._drawn]
         keys = {thing.key for thing in given}
@@ -49,6 +51,7 @@ class SheetReading:
         )
         own: dict[int, Thing] = {}
         taken: set[int] = set()
+        shaped: set[int] = set()
         for fits, change in steps:
             for row, old in pairs:
                 is_free = row not in own and old.key not in taken
@@ -57,7 +60,16 @@ class SheetReading:
                     own[row] = (
                         self._changed(row, kinds[row], old, change == "class") if change else old
                     )
+                    if "shape" in change or old.key not in keys:
+                        shaped.add(row)
         new = [row for row in range(len(kinds)) if row not in own and _has_area(self._extents[row])]
+        shaped.update(new)
+        for old in (old for old in given if old.key not in taken):
+            dragged = (row for row in new if kinds[row] == old.kind and self._has_size_of(row, old))
+            if (found := next(dragged, None)) is not None:
+                own[found] = self._changed(found, old.kind, old)
+                new.remove(found)
+                taken.add(old.key)
         shapes = (
             (f"{kinds[row]} {self._extents[row]}", self._drawn[row].mask or "") for row in new
         )
@@ -66,13 +78,16 @@ class SheetReading:
                 key = (key + 2**32) % 2**63
             own[row] = self._changed(row, kinds[row], Thing(key, kinds[row], "", 1, (), None, 0))
         unseen = [x for x in given if self._sheet.masks_only and not x.area and x.key not in taken]
-        return things.best_first([*(own[row] for row in sorted(own)), *unseen])
+        return things.best_first([*(own[row] for row in sorted(own)), *unseen]), shaped
 
     def _within(self, drawn: Drawn) -> Drawn:
         box = drawn.box and tuple(np.clip(drawn.box, 0, self._size * 2).tolist())
-        return drawn._replace(
-            box=box, mask=drawn.mask if drawn.mask and rle.area(drawn.mask) else None
-        )
+        mask = drawn.mask if drawn.mask and rle.area(drawn.mask) else None
+        if box and mask and not drawn.traced:
+            left, top, right, bottom = bounds = _extent(None, mask, self._size)
+            if box == (left, top, right - 1, bottom - 1):  # CVAT ends it at the last pixel's index
+                box = bounds
+        return drawn._replace(box=box, mask=mask)
 
     def _near(self, known: list[Thing]) -> list[tuple[int, Thing]]:
         """The pairs that touch, or nearly. The closest come first."""
@@ -93,6 +108,11 @@ class SheetReading:
         if drawn.box is None:
             return bool(drawn.mask)
         slack = self._sheet.slack
+        if drawn.mask and self._sheet.derives_boxes:  # from the mask, our box, or both
+            sides = np.array([old.box, _extent(None, drawn.mask, self._size)])
+            beyond = np.maximum(sides.min(0) - drawn.box, drawn.box - sides.max(0))
+            if beyond.max() <= 1.01 + 0.51 * drawn.traced:
+                return True
         # Tools work a box out anew from its mask, and a polygon's lies half a pixel inside.
         may_fit_mask = old.mask and (drawn.mask or self._sheet.masks_only)
         return is_close(drawn.box, old.box, slack) or bool(
@@ -123,6 +143,11 @@ class SheetReading:
 
     def _is_moved(self, row: int, old: Thing) -> bool:
         return box_iou(np.array([self._extents[row]]), np.array([old.box]))[0, 0] >= _MOVED_IOU
+
+    def _has_size_of(self, row: int, old: Thing) -> bool:
+        """A box that is dragged keeps its size, however far it goes."""
+        left, top, right, bottom = (a - b for a, b in zip(self._extents[row], old.box, strict=True))
+        return max(abs(right - left), abs(bottom - top)) <= _SAME_SIZE
 
     def _changed(self, row: int, kind: int, old: Thing, is_same_shape: bool = False) -> Thing:
         phrase = old.phrase if kind == old.kind else ""

@@ -63,7 +63,7 @@ class InPlace:
         try:
             size = intake.size_of(entry, version, file.runs)
             sheet = yolo.read(data, self._names(file) | self._yaml_names, size, polygons)
-            own, is_edit, _ = intake.take(entry, version, sheet, file.path, file.runs)
+            own, is_edit, *_ = intake.take(entry, version, sheet, file.path, file.runs)
         except FAULTS as error:
             intake.pass_over(file.path, error)
             # It stays for the person to mend, for as long as the image's labels do.
@@ -91,7 +91,7 @@ class InPlace:
                 raise ValueError("it is empty (0 bytes)")
             drawn = png.objects(labels, *maps, self._names(files[0]))
             sheet = Sheet("", lambda size: drawn, "png", masks_only=True)
-            own, is_edit, _ = intake.take(entry, version, sheet, files[0].path, runs[:1])
+            own, is_edit, *_ = intake.take(entry, version, sheet, files[0].path, runs[:1])
         except FAULTS as error:
             intake.pass_over(" and ".join(file.path for file in files), error)
             return

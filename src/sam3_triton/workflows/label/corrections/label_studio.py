@@ -42,6 +42,7 @@ def read(tasks: list[Any], source: str) -> list[Sheet]:
                     f"label-studio {place}",
                     labels,
                     only_used=True,
+                    upload=f"{task.get('project')} {settings}",
                     masks_only=not any("rectangle" in x["type"] for x in annotation["result"]),
                     confirmed=True,
                     from_browser=True,

@@ -4,6 +4,8 @@ import json
 import zlib
 from typing import Any, NamedTuple
 
+import xxhash
+
 from sam3_triton.workflows.label.database import Database
 from sam3_triton.workflows.label.labelled import Correction
 from sam3_triton.workflows.label.things import Thing
@@ -26,6 +28,10 @@ class EditLedger:
     def last_run(self) -> int:
         """That read an edit, or 0."""
         return self._ask("SELECT max(run) FROM corrections")[0][0] or 0
+
+    def lines(self) -> list[tuple[int, str]]:
+        """Each run that has stored an edit, with each line. Oldest first."""
+        return self._ask("SELECT run, line FROM corrections GROUP BY run, line ORDER BY min(id)")
 
     def edits(self, image: int, version: str | None) -> list[Revision]:
         """Oldest first."""
@@ -51,11 +57,21 @@ class EditLedger:
         row = (image, version, edit.run, edit.line.encode(errors="replace").decode(), state)
         self._ask("INSERT INTO corrections VALUES (NULL, ?, ?, ?, ?, ?, NULL)", *row)
 
+    def disown(self, image: int, version: str, edit: Revision) -> None:
+        """It was misread, so no later file starts from it."""
+        place = "image = ? AND version = ? AND run = ? AND line = ?"
+        values = (image, version, edit.run, edit.line)
+        self._ask(f"UPDATE corrections SET line = '' WHERE {place}", *values)
+
     def has_seen(self, mark: str) -> bool:
         return bool(self._ask("SELECT 1 FROM seen WHERE mark = ?", mark))
 
     def see(self, mark: str) -> None:
         self._ask("REPLACE INTO seen VALUES (?)", mark)
+
+
+def mark_of(*values: object) -> str:
+    return xxhash.xxh3_128_hexdigest(ascii(values).encode())
 
 
 def _edit(run: int, line: str, state: bytes) -> Revision:

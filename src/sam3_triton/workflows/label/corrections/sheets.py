@@ -33,6 +33,7 @@ class Sheet:
     upload: str = ""  # the same for images whose labels were given to the tool together
     slack: float = SLACK
     masks_only: bool = False  # so an object with an empty mask was never shown
+    derives_boxes: bool = False  # where there is a mask, the box is the tool's work
     confirmed: bool = False  # a person has looked at it, even if they changed nothing
     from_browser: bool = False  # which was given the file itself to show
     # These three are known where the file is made from one of ours.

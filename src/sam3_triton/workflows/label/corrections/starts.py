@@ -1,12 +1,13 @@
 """The labels that a person may have started from, and how their sheet differs from each."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
 
 from sam3_triton.workflows.label.corrections.compare import SheetReading
 from sam3_triton.workflows.label.corrections.ledger import Revision
+from sam3_triton.workflows.label.corrections.readings import Base
 from sam3_triton.workflows.label.corrections.sheets import Sheet
 from sam3_triton.workflows.label.history import History
 from sam3_triton.workflows.label.labelled import Labelled, placed
@@ -18,11 +19,14 @@ from sam3_triton.workflows.shapes import Size
 class Start(NamedTuple):
     recipe: LabelRecipe
     things: list[Thing]
+    was_corrected: bool = False  # in the run's output
+    is_edited: bool = False  # then, or in an export since
+    rejected: frozenset[int] = frozenset()  # the keys of what had been deleted
 
 
 class Difference(NamedTuple):
     changes: int  # objects
-    drawn: int  # those of them that were added or altered, not deleted
+    shaped: set[int]  # the rows of the sheet whose shapes were not given
     recipe: LabelRecipe
     given: list[Thing]
     own: list[Thing]  # the sheet's
@@ -42,20 +46,41 @@ class Comparison:
     sheet: Sheet
     size: Size
     source: str
+    marked: int | None  # the last run with the settings that the sheet names
 
     def __post_init__(self) -> None:
         self.drawn = self.sheet.read(self.size)
         self._reading = SheetReading(self.drawn, self.sheet, self.size, self.source)
         self._own = [n for n, edit in enumerate(self.edits) if edit.line == self.sheet.line]
+        self._differences: dict[Hashable, Difference] = {}
 
-    def starts(self, runs: Iterable[int], is_guess: bool = False) -> Iterator[Start]:
-        """If the tool was given one of these runs' labels. Oldest first, and each once."""
-        met: list[Start] = []
-        for run in runs:
-            for labels in filter(None, self._possible(run, is_guess)):
-                if (start := Start(labels.recipe, labels.things)) not in met:
-                    met.append(start)
-                    yield start
+    def start_of(self, base: Base) -> Start:
+        recipe = self.history.recipe_of(base.run or self.history.run)
+        then = next((edit.result for edit in reversed(self.edits) if edit.run <= base.run), None)
+        exported = (x for reading in base.exports for x in reversed(self.edits) if reading.made(x))
+        if edit := next(exported, None):
+            things, result = self._start_from(edit, recipe).things, edit.result
+        else:
+            labels = base.run and self.history.labels(self.image, self.version, base.run, then)
+            things, result = labels.things if labels else [], then
+        rejected = frozenset(thing.key for thing in (result.rejected if result else ()))
+        return Start(recipe, things, bool(then), bool(result), rejected)
+
+    def may_be(self, start: Start) -> bool:
+        """Our own files say whether each image had been corrected."""
+        return not self.marked or self.sheet.was_corrected in (None, start.was_corrected)
+
+    def effect(self, found: Difference) -> Hashable:
+        """Equal for differences that leave the image the same. False for none."""
+        if not (found.changes and self.edits and (now := self.edits[-1].result)):
+            return bool(found.changes) and not self.sheet.confirmed
+        keys, own = {thing.key for thing in now.things}, set(found.own)
+        changed = {(x.key, bool(x.source)) for x in found.given if x.key in keys and x not in own}
+        return bool(changed or found.shaped) and (frozenset(changed), len(found.shaped))
+
+    def guesses(self, run: int) -> Iterator[Start]:
+        """Where no base is known. Oldest first."""
+        return (Start(x.recipe, x.things) for x in self._possible(run) if x)
 
     def starts_in_place(self, made: Sequence[int]) -> Iterator[Start]:
         """`made` are the runs that may have written the file, newest first."""
@@ -77,6 +102,11 @@ class Comparison:
         return best
 
     def against(self, start: Start) -> Difference:
+        if (key := (start.recipe, *start.things)) not in self._differences:
+            self._differences[key] = self._against(start)
+        return self._differences[key]
+
+    def _against(self, start: Start) -> Difference:
         recipe, kinds = start.recipe, start.recipe.kinds
         kind_of = partial(self.named, among=kinds)
         shown = set(kinds) & self._offered(recipe) | {kind_of(one.label) for one in self.drawn}
@@ -84,11 +114,9 @@ class Comparison:
         others = [x for x in start.things if x.kind not in shown and x.kind in kinds]
         earlier = self.edits[-1].result if self.edits else None
         gone, _ = placed(earlier.rejected if earlier else (), recipe, self.history.lineage)
-        own = self._reading.against(given, kind_of, [x._replace(source="") for x in gone])
+        own, shaped = self._reading.against(given, kind_of, [x._replace(source="") for x in gone])
         changed = {thing.key for thing in set(given) ^ set(own)}
-        return Difference(
-            len(changed), len(set(own) - set(given)), recipe, given, own, shown, others
-        )
+        return Difference(len(changed), shaped, recipe, given, own, shown, others)
 
     def _offered(self, recipe: LabelRecipe) -> set[int]:
         sheet = self.sheet
@@ -100,14 +128,14 @@ class Comparison:
                 offered.update(thing.kind for thing in self._start_from(edit, recipe).things)
         return offered
 
-    def _possible(self, run: int, is_guess: bool) -> Iterator[Start | Labelled | None]:
+    def _possible(self, run: int) -> Iterator[Start | Labelled | None]:
         """The tool has at least what it gave us the last time."""
         history, edits, own, sheet = self.history, self.edits, self._own, self.sheet
         labels, recipe = partial(history.labels, self.image, self.version), history.recipe_of(run)
         if own:
             yield self._start_from(edits[own[-1]], recipe)
         elif not (edits and sheet.was_corrected):
-            if edits and is_guess and (before := history.before(edits[0].run)):
+            if edits and not self.marked and (before := history.before(edits[0].run)):
                 yield labels(before, None)
             yield labels(run, None)
         for edit in edits[own[-1] if own else 0 :]:

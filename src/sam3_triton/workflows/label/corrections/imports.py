@@ -1,0 +1,218 @@
+"""Reading what `--corrections` gives, each upload against the labels that it was made from."""
+
+import io
+import logging
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from PIL import Image
+
+from sam3_triton.errors import InvalidInput
+from sam3_triton.images.samples import orientation
+from sam3_triton.workflows.label.corrections import origin
+from sam3_triton.workflows.label.corrections.conflicts import open_conflicts
+from sam3_triton.workflows.label.corrections.exports import ToolExport
+from sam3_triton.workflows.label.corrections.intake import FAULTS, EditIntake
+from sam3_triton.workflows.label.corrections.ledger import Revision, mark_of
+from sam3_triton.workflows.label.corrections.names import Names
+from sam3_triton.workflows.label.corrections.readings import Base, Reading, Readings
+from sam3_triton.workflows.label.corrections.sheets import Sheet
+from sam3_triton.workflows.label.corrections.starts import Comparison
+from sam3_triton.workflows.label.store import Entry
+
+log = logging.getLogger(__name__)
+
+_WITNESSES = 250  # corrected images of a large upload, and as many others, that try every base
+_FINALISTS = 6  # the bases that all its images then try
+
+
+class _Due(NamedTuple):
+    entry: Entry
+    version: str
+    sheet: Sheet
+    mark: str
+
+
+class Imports:
+    def __init__(self, intake: EditIntake) -> None:
+        self._intake, self._history, self._ledger = intake, intake.history, intake.ledger
+        self._store = intake.inventory.store
+        self._readings = Readings(self._store.database, self._history, self._ledger)
+
+    def take_all(self, exports: list[ToolExport], made_from: str | None) -> list[dict[str, Any]]:
+        """How each was read. `made_from` is of the last. The list is emptied, to free memory."""
+        reports = {}
+        while exports:
+            export = exports.pop(0)
+            reports[export.digest] = self._take(export, None if exports else made_from)
+        return list(reports.values())
+
+    def _take(self, export: ToolExport, made_from: str | None) -> dict[str, Any]:
+        """Giving the same file again changes nothing, unless it is said to have another base."""
+        readings, run = self._readings, self._history.run
+        known = readings.by_digest.get(export.digest) or Reading(export.digest, "", [], [])
+        lines = sorted({*known.lines, *(sheet.line for sheet in export.sheets)})
+        reading = replace(known, file=str(export.path), lines=lines)
+        told = None if made_from is None else readings.find(made_from, reading)
+        with self._store.database.transaction():
+            due = list(self._matched(export))
+            if told is not None and set(reading.bases.values()) != {told}:
+                due = self._taken_back(reading, due, told)
+                reading.bases = {one.sheet.upload: told for one in due} or {"": told}
+            else:
+                due = [one for one in due if not self._ledger.has_seen(one.mark)]
+            reading.doubts = reading.doubts if told is None else []
+            self._read(export, reading, due)
+            reading.runs += [run] * bool(due or not reading.runs)
+            readings.save(reading)
+        bases = (readings.base(key, upload) for upload, key in reading.bases.items())
+        return {
+            "file": reading.file,
+            "is_new": run in reading.runs,
+            "compared_with": list(dict.fromkeys(map(readings.describe, bases))),
+            "changed": reading.changed,
+            "doubts": reading.doubts,
+        }
+
+    def _read(self, export: ToolExport, reading: Reading, due: list[_Due]) -> None:
+        history, source, unoffered = self._history, reading.file, Counter[str]()
+        uploads, unopened, changed = defaultdict(list), 0, dict.fromkeys(reading.changed)
+        for one in due:
+            if one.sheet.from_browser and not one.sheet.confirmed:
+                unopened += 1
+            else:
+                uploads[one.sheet.upload].append(one)
+        bases = {key: self._base(export, reading, own) for key, own in uploads.items()}
+        for entry, version, sheet, mark in (one for own in uploads.values() for one in own):
+            try:
+                taken = self._intake.take(entry, version, sheet, source, base=bases[sheet.upload])
+                if sheet.only_used:
+                    unoffered.update(history.lineage.name(x.kind) for x in taken.unoffered)
+                if taken.is_stored:
+                    changed[entry.title] = None
+                self._ledger.see(mark)
+            except FAULTS as error:
+                self._intake.pass_over(f"{source}: {sheet.name}", error)
+        reading.changed = sorted(changed)
+        for name, count in unoffered.items():
+            log.warning(
+                f"Warning: %s has no %s at all, so it leaves the {count:,} in its images alone.",
+                *(source, name),
+            )
+        if unopened:
+            log.warning(
+                f"Warning: %s does not say if anyone opened its images without objects, so these "
+                f"{unopened:,} keep their labels. Label Studio's JSON does say.",
+                source,
+            )
+
+    def _base(self, export: ToolExport, reading: Reading, due: list[_Due]) -> Base | None:
+        """Of one upload. It is noted in the reading, with any doubts."""
+        readings, history, sheet = self._readings, self._history, due[0].sheet
+        if sheet.upload in reading.bases:
+            return readings.base(reading.bases[sheet.upload], sheet.upload)
+        edits = {one.mark: self._ledger.edits(one.entry.id, one.version) for one in due}
+        # Label Studio numbers its annotations, so those that continue others say so.
+        if sheet.confirmed:
+            due = [one for one in due if all(x.line != one.sheet.line for x in edits[one.mark])]
+        if not due:
+            return None
+        exports = [] if sheet.confirmed else readings.exports(sheet.upload, reading)
+        exports = [
+            x for x in exports if any(any(map(x.exports[0].made, e)) for e in edits.values())
+        ]
+        bases = [*map(Base, self._intake.earlier), *exports]
+        if history.last_with(sheet.settings):
+            bases = [
+                x for x in bases if x.run and history.recipe_of(x.run).digest == sheet.settings
+            ]
+        last = next(
+            (x for x in bases[::-1] if x.exports and sheet.line in x.exports[0].lines), None
+        )
+        if bases[_FINALISTS:] and due[2 * _WITNESSES :]:
+            groups = ([x for x in due if bool(edits[x.mark]) == edited] for edited in (True, False))
+            few = [one for own in groups for one in own[:: len(own) // _WITNESSES + 1]]
+            best = origin.likeliest(self._witnesses(few, reading), bases, _FINALISTS)
+            bases = [base for base in bases if base in best or base == last]
+        base, rivals = origin.Origin(next(iter(bases), None), [])
+        if bases[1:]:
+            is_sure = sheet.line != str(export.path.absolute())
+            base, rivals = origin.trace(self._witnesses(due, reading), bases, last, is_sure)
+        reading.bases[sheet.upload] = base.key if base else history.finished or 0
+        titles = {one.entry.id: one.entry.title for one in due}
+        reading.doubts += (
+            {
+                "made_from": rival.name,
+                "which_is": readings.describe(rival),
+                "images": sorted(titles[image] for image in images),
+            }
+            for rival, images in rivals
+        )
+        return base
+
+    def _witnesses(self, due: Sequence[_Due], reading: Reading) -> Iterator[Comparison]:
+        for entry, version, sheet, _ in due:
+            with suppress(*FAULTS):  # which are reported when it is taken
+                yield self._intake.comparison(entry, version, sheet, reading.file)
+
+    def _taken_back(self, reading: Reading, due: list[_Due], told: int | str) -> list[_Due]:
+        """The sheets to read anew, once what they did against another base is undone."""
+        ledger, history, again = self._ledger, self._history, []
+        for one in due:
+            entry, version, sheet, _ = one
+            edits = ledger.edits(entry.id, version)
+            first = next((n for n, edit in enumerate(edits) if reading.made(edit)), len(edits))
+            if all(reading.made(x) or (x.result and not x.line) for x in edits[first:]):
+                again.append(one)
+                if edits[first:]:
+                    last = edits[first - 1] if first else Revision(history.run, "", [], None, [])
+                    for edit in filter(reading.made, edits):
+                        ledger.disown(entry.id, version, edit)
+                    edit = Revision(history.run, "", [], last.result, open_conflicts(last, history))
+                    ledger.add(entry.id, version, edit)
+                continue
+            keys = (told, reading.bases.get(sheet.upload, told))
+            for witness in self._witnesses([one], reading):
+                starts = (witness.start_of(self._readings.base(x, sheet.upload)) for x in keys)
+                if len({witness.effect(witness.against(start)) for start in starts}) > 1:
+                    reason = "it has been edited since this file was read, so it stays as it is"
+                    self._intake.pass_over(f"{reading.file}: {sheet.name}", reason)
+        undone = {one.entry.title for one in again}
+        reading.changed = [title for title in reading.changed if title not in undone]
+        return again
+
+    def _matched(self, export: ToolExport) -> Iterator[_Due]:
+        store, entries = self._store, self._intake.inventory.entries
+        names, matched = Names(entries, store.written), 0
+        listing = store.database.fact("listed") or {}
+        by_id = {entry.id: entry for entry in entries}
+        for number, sheet in enumerate(export.sheets):
+            # In a copy of our own COCO file, names are those of the time.
+            image, version, _ = listing.get("images", {}).get(sheet.name, (0, "", ""))
+            try:
+                if not (sheet.settings and not sheet.picture and (entry := by_id.get(image))):
+                    entry = names.find(sheet.name, sheet.picture)
+                    version = entry.version or entry.content
+                matched += 1
+                self._check_shown_upright(entry, sheet)
+                sheet = replace(sheet, upload=sheet.upload.removeprefix(str(export.path)))
+                yield _Due(entry, version, sheet, mark_of(export.digest, number, version))
+            except FAULTS as error:
+                self._intake.pass_over(f"{export.path}: {sheet.name}", error)
+        if not matched:
+            raise InvalidInput(
+                f"{export.path} names no image of {self._intake.inventory.folder}; "
+                f"its first is {export.sheets[0].name!r}"
+            )
+
+    def _check_shown_upright(self, entry: Entry, sheet: Sheet) -> None:
+        if sheet.from_browser and entry.stamp and ".webp" in sheet.name.lower():
+            data = io.BytesIO(self._intake.inventory.read(entry).data)
+            with suppress(OSError), Image.open(data, formats=["WEBP"]) as image:
+                if orientation(image) != 1:
+                    raise ValueError(
+                        "browsers ignore a WebP's EXIF rotation; label an upright copy"
+                    )
