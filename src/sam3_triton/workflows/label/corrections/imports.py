@@ -136,7 +136,8 @@ class Imports:
             groups = ([x for x in due if bool(edits[x.mark]) == edited] for edited in (True, False))
             few = [one for own in groups for one in own[:: len(own) // _WITNESSES + 1]]
             best = origin.likeliest(self._witnesses(few, reading), bases, _FINALISTS)
-            bases = [base for base in bases if base in best or base == last]
+            newest = (last, bases[-1], Base(self._intake.earlier[-1]))  # a sample can miss edits
+            bases = [base for base in bases if base in best or base in newest]
         base, rivals = origin.Origin(next(iter(bases), None), [])
         if bases[1:]:
             is_sure = sheet.line != str(export.path.absolute())

@@ -134,8 +134,9 @@ class EditIntake:
         )
 
     def _as_written(self, comparison: Comparison) -> Difference | None:
-        """If the sheet holds just what some earlier run wrote."""
-        differences = (comparison.against(comparison.start_of(Base(run))) for run in self.earlier)
+        """If the sheet holds just what the model gave some earlier run."""
+        starts = (comparison.start_of(Base(run)) for run in self.earlier)
+        differences = (comparison.against(start) for start in starts if not start.is_edited)
         return next((one for one in differences if one.frozen and not one.changes), None)
 
     def _is_outdated(self, sheet: Sheet, edits: list[Revision], run: int) -> bool:

@@ -45,8 +45,9 @@ class _Fit:
 
     def add(self, number: int, witness: Comparison) -> None:
         start = witness.start_of(self.base)
-        found = witness.against(start)
-        before = witness.against(witness.start_of(self.base._replace(exports=())))
+        found = before = witness.against(start)
+        if self.base.exports:
+            before = witness.against(witness.start_of(Base(self.base.run)))
         undone = len(found.shaped - before.shaped)
         self.drawn += len(found.shaped) - undone + (not witness.may_be(start))
         self.easy += found.changes - len(found.shaped)

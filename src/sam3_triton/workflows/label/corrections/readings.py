@@ -55,13 +55,15 @@ class Base(NamedTuple):
 class Readings:
     def __init__(self, database: Database, history: History, ledger: EditLedger) -> None:
         self._database, self._history = database, history
+        lines = ledger.lines()
+        self._first_edit = lines[0][0] if lines else history.run
         stored = database.fact("exports") or {"version": VERSION, "read": None}
         if stored["version"] > VERSION:
             raise InvalidInput(f"a later sam3 has read corrections into {database.output}")
         if stored["read"] is None:  # stores had no such list at first, but their edits have lines
             known = [
                 Reading(f"{run} {line}", line, [line], [run], {"": history.before(run) or 0})
-                for run, line in ledger.lines()
+                for run, line in lines
                 if Path(line).is_absolute() or line.startswith("cvat ")
             ]
         else:
@@ -104,4 +106,5 @@ class Readings:
         names = ", ".join(recipe.names[:5]) + "..." * (len(recipe.names) > 5)
         scores = sorted({round(phrase.conf, 4) for phrase in recipe.phrases.values()})
         conf = f"{scores[0]:g}" + f" to {scores[-1]:g}" * (len(scores) > 1)
-        return f"the labels of run {base.run} ({names} at {conf})"
+        corrected = ", with corrections" * (self._first_edit <= base.run)
+        return f"the labels of run {base.run} ({names} at {conf}{corrected})"
