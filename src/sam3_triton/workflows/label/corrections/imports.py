@@ -6,13 +6,14 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 from PIL import Image
 
 from sam3_triton.errors import InvalidInput
 from sam3_triton.images.samples import orientation
-from sam3_triton.workflows.label.corrections import origin
+from sam3_triton.workflows.label.corrections import label_studio, origin
 from sam3_triton.workflows.label.corrections.conflicts import open_conflicts
 from sam3_triton.workflows.label.corrections.exports import ToolExport
 from sam3_triton.workflows.label.corrections.intake import FAULTS, EditIntake
@@ -115,14 +116,19 @@ class Imports:
         if sheet.upload in reading.bases:
             return readings.base(reading.bases[sheet.upload], sheet.upload)
         edits = {one.mark: self._ledger.edits(one.entry.id, one.version) for one in due}
-        # Label Studio numbers its annotations, so those that continue others say so.
-        if sheet.confirmed:
+        if sheet.confirmed:  # one that has been read before starts from itself
             due = [one for one in due if all(x.line != one.sheet.line for x in edits[one.mark])]
         if not due:
             return None
-        exports = [] if sheet.confirmed else readings.exports(sheet.upload, reading)
+        # Label Studio's JSON numbers its annotations, so those that continue others say so.
+        known = [
+            x for own in edits.values() for x in own if not x.line.startswith(label_studio.LINE)
+        ]
         exports = [
-            x for x in exports if any(any(map(x.exports[0].made, e)) for e in edits.values())
+            base
+            for base in readings.exports(sheet.upload, reading)
+            if not sheet.line.startswith(label_studio.LINE)
+            and any(map(base.exports[0].made, known))
         ]
         bases = [*map(Base, self._intake.earlier), *exports]
         if history.last_with(sheet.settings):
@@ -141,8 +147,10 @@ class Imports:
         base, rivals = origin.Origin(next(iter(bases), None), [])
         if bases[1:]:
             is_sure = sheet.line != str(export.path.absolute())
-            base, rivals = origin.trace(self._witnesses(due, reading), bases, last, is_sure)
-        reading.bases[sheet.upload] = base.key if base else history.finished or 0
+            base, rivals = origin.trace(
+                partial(self._witnesses, due, reading), bases, last, is_sure
+            )
+        reading.bases[sheet.upload] = base.key if base else 0
         titles = {one.entry.id: one.entry.title for one in due}
         reading.doubts += (
             {

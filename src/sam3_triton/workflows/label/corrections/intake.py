@@ -11,7 +11,7 @@ from sam3_triton.workflows.label.corrections.ledger import EditLedger, Revision,
 from sam3_triton.workflows.label.corrections.merge import Merge
 from sam3_triton.workflows.label.corrections.readings import Base
 from sam3_triton.workflows.label.corrections.sheets import Sheet
-from sam3_triton.workflows.label.corrections.starts import Comparison, Difference, Start
+from sam3_triton.workflows.label.corrections.starts import Comparison, Difference
 from sam3_triton.workflows.label.history import History
 from sam3_triton.workflows.label.inventory import Inventory
 from sam3_triton.workflows.label.labelled import Labelled
@@ -86,13 +86,10 @@ class EditIntake:
             found = comparison.against(start)
             may_be_older = bool(found.shaped) and not start.is_edited
         else:
-            run = made[0] if made else marked or history.finished or history.run
-            if made and not self._is_outdated(sheet, edits, run):
-                starts = comparison.starts_in_place(made)
+            if made and not self._is_outdated(sheet, edits, made[0]):
+                found = comparison.closest(comparison.starts_in_place(made), made[0])
             else:
-                starts = comparison.guesses(marked or run)
-            nothing = Start(history.recipe_of(run), [])
-            found = comparison.closest(starts) or comparison.against(nothing)
+                found = comparison.guessed(*made[:1])
             may_be_older = bool(found.changes) and is_new_line
         if not made and not sheet.confirmed:
             # An upload may mix runs, and a tool exports what nobody has touched again and again.

@@ -13,6 +13,7 @@ from sam3_triton.workflows.label.corrections.sheets import Drawn, Sheet
 from sam3_triton.workflows.label.sources import SUFFIXES
 from sam3_triton.workflows.shapes import Size, coco_size, naming
 
+LINE = "label-studio"  # how its sheets' lines begin
 # By a value's keys: a smart click's mask lies in a result of the click's own type too.
 _SHAPES = {"brush": "rle", "polygon": "points", "ellipse": "radiusX", "rectangle": "height"}
 _LABELLED = ("labels", *(f"{shape}labels" for shape in _SHAPES))
@@ -39,7 +40,7 @@ def read(tasks: list[Any], source: str) -> list[Sheet]:
                 sheet = Sheet(
                     _address(task["data"]),
                     partial(_objects, annotation["result"]),
-                    f"label-studio {place}",
+                    f"{LINE} {place}",
                     labels,
                     only_used=True,
                     upload=f"{task.get('project')} {settings}",

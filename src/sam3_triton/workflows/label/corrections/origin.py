@@ -6,7 +6,7 @@ to the pixel. So the base is the one that needs the least work, and any other th
 drawing may be the true one.
 """
 
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -68,13 +68,16 @@ def likeliest(witnesses: Iterable[Comparison], bases: Sequence[Base], most: int)
 
 
 def trace(
-    witnesses: Iterable[Comparison], bases: Sequence[Base], last: Base | None, is_sure: bool
+    witnesses: Callable[[], Iterable[Comparison]],
+    bases: Sequence[Base],
+    last: Base | None,
+    is_sure: bool,
 ) -> Origin:
     """Of equal bases the first, since taking an edit for a later one could hide a conflict.
 
     `last` is the last export of the same line. `is_sure` if more than a file's name says so.
     """
-    fits, sheets = _fits(witnesses, bases)
+    fits, sheets = _fits(witnesses(), bases)
     fits.sort(key=lambda fit: fit.rank)
     best = fits[0]
     fits = [fit for fit in fits if fit.drawn <= best.drawn]
@@ -85,14 +88,18 @@ def trace(
     objects = sum(count for _, count, _ in sheets)
     is_told = any(told for _, _, told in sheets)
     is_traced = bool(is_told or best.base.exports or best.kept > _LEAST_KEPT * objects)
-    rivals, met = [], [best.effects]
+    effects = best.effects
+    if not is_traced:
+        guessed = (witness.effect(witness.guessed()) for witness in witnesses())
+        effects = {number: effect for number, effect in enumerate(guessed) if effect}
+    rivals, met = [], [effects]
     for fit in fits:
         if fit.effects not in met and (is_traced or fit.is_edited):
             met.append(fit.effects)
             images = (
                 image
                 for number, (image, _, _) in enumerate(sheets)
-                if fit.effects.get(number) != best.effects.get(number)
+                if fit.effects.get(number) != effects.get(number)
             )
             rivals.append((fit.base, list(dict.fromkeys(images))))
     return Origin(best.base if is_traced else None, rivals)

@@ -34,7 +34,7 @@ class Reading:
 class Base(NamedTuple):
     """What a person had before them: a run's labels, as these exports went on to change them."""
 
-    run: int  # 0 for no labels
+    run: int  # 0 where the labels were made from nothing
     exports: tuple[Reading, ...] = ()  # newest first
 
     @property
@@ -100,8 +100,10 @@ class Readings:
         )
 
     def describe(self, base: Base) -> str:
-        if base.exports or not base.run:
-            return f"the earlier export {base.name}" if base.exports else "no labels"
+        if base.exports:
+            return f"the earlier export {base.name}"
+        if not base.run:
+            return "each image's closest labels"
         recipe = self._history.recipe_of(base.run)
         names = ", ".join(recipe.names[:5]) + "..." * (len(recipe.names) > 5)
         scores = sorted({round(phrase.conf, 4) for phrase in recipe.phrases.values()})

@@ -78,9 +78,10 @@ class Comparison:
         changed = {(x.key, bool(x.source)) for x in found.given if x.key in keys and x not in own}
         return bool(changed or found.shaped) and (frozenset(changed), len(found.shaped))
 
-    def guesses(self, run: int) -> Iterator[Start]:
-        """Where no base is known. Oldest first."""
-        return (Start(x.recipe, x.things) for x in self._possible(run) if x)
+    def guessed(self, likeliest: int = 0) -> Difference:
+        """Where no base is known, from the closest labels that the image has had."""
+        run = self.marked or likeliest or self.history.finished or self.history.run
+        return self.closest((Start(x.recipe, x.things) for x in self._possible(run) if x), run)
 
     def starts_in_place(self, made: Sequence[int]) -> Iterator[Start]:
         """`made` are the runs that may have written the file, newest first."""
@@ -92,14 +93,14 @@ class Comparison:
             if labels := self.history.labels(self.image, self.version, run, then):
                 yield Start(labels.recipe, labels.things)
 
-    def closest(self, starts: Iterable[Start]) -> Difference | None:
+    def closest(self, starts: Iterable[Start], run: int) -> Difference:
         """Of equals the first, since taking an edit for a later one could hide a conflict."""
         best = None
         for difference in map(self.against, starts):
             if not difference.changes:
                 return difference
             best = difference if best is None or difference.changes < best.changes else best
-        return best
+        return best or self.against(Start(self.history.recipe_of(run), []))
 
     def against(self, start: Start) -> Difference:
         if (key := (start.recipe, *start.things)) not in self._differences:
