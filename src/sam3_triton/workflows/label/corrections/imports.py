@@ -19,7 +19,7 @@ from sam3_triton.workflows.label.corrections.exports import ToolExport
 from sam3_triton.workflows.label.corrections.intake import FAULTS, EditIntake
 from sam3_triton.workflows.label.corrections.ledger import Revision, mark_of
 from sam3_triton.workflows.label.corrections.names import Names
-from sam3_triton.workflows.label.corrections.readings import Base, Reading, Readings
+from sam3_triton.workflows.label.corrections.readings import Base, ExportReading, Readings
 from sam3_triton.workflows.label.corrections.sheets import Sheet
 from sam3_triton.workflows.label.corrections.starts import Comparison
 from sam3_triton.workflows.label.store import Entry
@@ -54,7 +54,7 @@ class Imports:
     def _take(self, export: ToolExport, made_from: str | None) -> dict[str, Any]:
         """Giving the same file again changes nothing, unless it is said to have another base."""
         readings, run = self._readings, self._history.run
-        known = readings.by_digest.get(export.digest) or Reading(export.digest, "", [], [])
+        known = readings.by_digest.get(export.digest) or ExportReading(export.digest, "", [], [])
         lines = sorted({*known.lines, *(sheet.line for sheet in export.sheets)})
         reading = replace(known, file=str(export.path), lines=lines)
         told = None if made_from is None else readings.find(made_from, reading)
@@ -78,7 +78,7 @@ class Imports:
             "doubts": reading.doubts,
         }
 
-    def _read(self, export: ToolExport, reading: Reading, due: list[_Due]) -> None:
+    def _read(self, export: ToolExport, reading: ExportReading, due: list[_Due]) -> None:
         history, source, unoffered = self._history, reading.file, Counter[str]()
         uploads, unopened, changed = defaultdict(list), 0, dict.fromkeys(reading.changed)
         for one in due:
@@ -110,7 +110,7 @@ class Imports:
                 source,
             )
 
-    def _base(self, export: ToolExport, reading: Reading, due: list[_Due]) -> Base | None:
+    def _base(self, export: ToolExport, reading: ExportReading, due: list[_Due]) -> Base | None:
         """Of one upload. It is noted in the reading, with any doubts."""
         readings, history, sheet = self._readings, self._history, due[0].sheet
         if sheet.upload in reading.bases:
@@ -162,12 +162,12 @@ class Imports:
         )
         return base
 
-    def _witnesses(self, due: Sequence[_Due], reading: Reading) -> Iterator[Comparison]:
+    def _witnesses(self, due: Sequence[_Due], reading: ExportReading) -> Iterator[Comparison]:
         for entry, version, sheet, _ in due:
             with suppress(*FAULTS):  # which are reported when it is taken
                 yield self._intake.comparison(entry, version, sheet, reading.file)
 
-    def _taken_back(self, reading: Reading, due: list[_Due], told: int | str) -> list[_Due]:
+    def _taken_back(self, reading: ExportReading, due: list[_Due], told: int | str) -> list[_Due]:
         """The sheets to read anew, once what they did against another base is undone."""
         ledger, history, again = self._ledger, self._history, []
         for one in due:

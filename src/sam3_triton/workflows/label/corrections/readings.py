@@ -14,7 +14,7 @@ VERSION = 1
 
 
 @dataclass(eq=False)
-class Reading:
+class ExportReading:
     digest: str
     file: str
     lines: list[str]  # see `Sheet.line`
@@ -35,7 +35,7 @@ class Base(NamedTuple):
     """What a person had before them: a run's labels, as these exports went on to change them."""
 
     run: int  # 0 where the labels were made from nothing
-    exports: tuple[Reading, ...] = ()  # newest first
+    exports: tuple[ExportReading, ...] = ()  # newest first
 
     @property
     def key(self) -> int | str:
@@ -62,15 +62,15 @@ class Readings:
             raise InvalidInput(f"a later sam3 has read corrections into {database.output}")
         if stored["read"] is None:  # stores had no such list at first, but their edits have lines
             known = [
-                Reading(f"{run} {line}", line, [line], [run], {"": history.before(run) or 0})
+                ExportReading(f"{run} {line}", line, [line], [run], {"": history.before(run) or 0})
                 for run, line in lines
                 if Path(line).is_absolute() or line.startswith("cvat ")
             ]
         else:
-            known = [Reading(**one) for one in stored["read"]]
+            known = [ExportReading(**one) for one in stored["read"]]
         self.by_digest = {reading.digest: reading for reading in known}
 
-    def save(self, reading: Reading) -> None:
+    def save(self, reading: ExportReading) -> None:
         self.by_digest[reading.digest] = reading
         read = list(map(asdict, self.by_digest.values()))
         self._database.set_fact("exports", {"version": VERSION, "read": read})
@@ -82,12 +82,12 @@ class Readings:
             key = reading.bases.get(upload, next(iter(reading.bases.values()), 0))
         return Base(key, tuple(exports))
 
-    def exports(self, upload: str, but: Reading) -> list[Base]:
+    def exports(self, upload: str, but: ExportReading) -> list[Base]:
         """Those that it may continue, oldest first."""
         bases = (self.base(digest, upload) for digest in self.by_digest)
         return [base for base in bases if all(x.digest != but.digest for x in base.exports)]
 
-    def find(self, name: str, reading: Reading) -> int | str:
+    def find(self, name: str, reading: ExportReading) -> int | str:
         """The key of the base that a person names for this export."""
         if name.isdecimal() and 0 < int(name) < self._history.run:
             return int(name)
