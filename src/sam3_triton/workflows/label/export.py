@@ -13,6 +13,7 @@ from sam3_triton.errors import InvalidImage, InvalidPrompt
 from sam3_triton.masks import rle
 from sam3_triton.workflows.label import layout, report
 from sam3_triton.workflows.label.corrections import choices
+from sam3_triton.workflows.label.corrections.conflicts import open_conflicts
 from sam3_triton.workflows.label.corrections.ledger import EditLedger, Revision
 from sam3_triton.workflows.label.formats import WRITERS
 from sam3_triton.workflows.label.history import History
@@ -156,6 +157,7 @@ class Export:
             entry.version = version
             self._store.save(entry)
         if edit:
+            edit = edit._replace(conflicts=open_conflicts(edit, history))
             edit = self._outlined(entry, version, edit, answer.size, read)
         labelled = Labelled.of(recipe, answer, edit.result if edit else None, history.lineage)
         self._store.written.retire(entry.id, self._kinds, entry.version)
@@ -169,7 +171,8 @@ class Export:
         self, entry: Entry, version: str, edit: Revision, size: Size, read: Callable[[], Page]
     ) -> Revision:
         """With a mask for each box that a person drew. The box stays theirs."""
-        if not edit.result or SELECT not in self._labeller.model.tasks:
+        model = self._labeller.model
+        if not edit.result or SELECT not in model.tasks or not model.masks:
             return edit
         things = edit.result.things
         if not (
@@ -200,7 +203,7 @@ class Export:
             summary.left_out += entry.version is not None
             return
         self._from_copy[entry] = outcome.from_copy
-        summary.add(labelled)
+        summary.add(entry.title, labelled)
         summary.resumed += outcome.resumed
         summary.kept_without_source += outcome.from_copy
         summary.conflicts += ({"image": entry.title} | one for one in outcome.conflicts)

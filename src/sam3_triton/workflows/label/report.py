@@ -18,7 +18,7 @@ from sam3_triton.errors import InvalidImage
 from sam3_triton.masks import rle
 from sam3_triton.workflows.label.labelled import Labelled
 from sam3_triton.workflows.label.sources import Page
-from sam3_triton.workflows.label.summary import Summary, describe_conflict
+from sam3_triton.workflows.label.summary import Summary, describe_conflict, describe_doubts
 from sam3_triton.workflows.label.tally import STEPS, CloseCall, Tally, doubts
 from sam3_triton.workflows.label.things import Thing
 
@@ -61,7 +61,7 @@ def card(name: str, read: Callable[[], Page], labelled: Labelled) -> str:
     found, recipe, unsure = labelled.found, labelled.recipe, doubts(labelled)
     weakest = next((one.thing for one in unsure if one.is_kept), None)
     misses = _misses(unsure)
-    painted = _affordable(found)
+    painted = _affordable(found) if recipe.has_masks else set()
     try:
         row = labelled.things.index(weakest) if weakest else None
         data = base64.b64encode(_thumbnail(read(), found, painted, row, misses)).decode()
@@ -82,7 +82,7 @@ def card(name: str, read: Callable[[], Page], labelled: Labelled) -> str:
         index = int(np.argmax(best := recipe.best_scores(labelled.answer)))
         notes.append(f"Best score: {recipe.names[index]} {best[index]:.3f}")
         margins.setdefault(index, 1000)
-    if len(painted) < len(found):
+    if recipe.has_masks and len(painted) < len(found):
         notes.append(f"Masks drawn: the {len(painted)} least confident. --overlays draws all.")
     if labelled.corrected:
         notes.append("Corrected before a class was added")
@@ -112,6 +112,7 @@ def page(summary: Summary, tally: Tally, unsure: list[str], empty: list[str]) ->
         _section("Closest to a threshold first", unsure, tally.open_images[0]),
         _section("Nothing found, closest to a match first", empty, tally.open_images[1]),
         _list("Pairs of classes that claim the same objects", pairs),
+        _list("Exports in doubt", [x for one in summary.exports for x in describe_doubts(one)]),
         _list("Edits that disagree", list(map(describe_conflict, summary.conflicts))),
         _list("Edits that could not be used", [": ".join(x) for x in summary.unread_edits.items()]),
         _list("Skipped", [": ".join(x) for x in summary.skipped.items()]),

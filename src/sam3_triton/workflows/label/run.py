@@ -13,19 +13,20 @@ from numbers import Real
 from pathlib import Path
 from statistics import fmean
 
-from sam3_triton.errors import InvalidInput
+from sam3_triton.errors import InvalidInput, Unsupported
 from sam3_triton.request import Segmenter
 from sam3_triton.workflows.classes import Classes, ClassesLike
 from sam3_triton.workflows.label import layout, report, splits
 from sam3_triton.workflows.label.corrections import choices
 from sam3_triton.workflows.label.corrections.exports import read_export
+from sam3_triton.workflows.label.corrections.imports import Imports
 from sam3_triton.workflows.label.corrections.in_place import InPlace
 from sam3_triton.workflows.label.corrections.intake import EditIntake
 from sam3_triton.workflows.label.corrections.ledger import EditLedger
 from sam3_triton.workflows.label.darkroom import Darkroom
 from sam3_triton.workflows.label.database import STATE_FOLDER
 from sam3_triton.workflows.label.export import Export, Progress
-from sam3_triton.workflows.label.formats import WRITERS, Format, Overlays
+from sam3_triton.workflows.label.formats import FOR_BOXES, WRITERS, Format, Overlays
 from sam3_triton.workflows.label.frames import EVERY, VideoSampler
 from sam3_triton.workflows.label.history import History
 from sam3_triton.workflows.label.inventory import Inventory
@@ -63,6 +64,7 @@ def label_folder(
     keep_together: splits.Together | None = None,
     every: float | None = None,
     corrections: Place | Sequence[Place] | None = None,
+    made_from: Place | int | None = None,
     overlays: bool = False,
     copy_images: bool = False,
     review: int = report.IMAGES,
@@ -89,11 +91,15 @@ def label_folder(
     if is_first_run := not (output / STATE_FOLDER).exists():
         _check_first_run(folder, output, walk if every != 0 else _without_videos(walk))
     given = [corrections] if isinstance(corrections, str | os.PathLike) else corrections or ()
+    if made_from is not None and not given:
+        raise InvalidInput("--made-from says what an export was made from; give --corrections too")
     exports = [read_export(Path(path)) for path in given]
     names, is_yolo = settings.classes.names, format.startswith("yolo")
     copy_images = copy_images or is_yolo or _needs_copies(format, folder, output, walk)
     decodes = overlays or copy_images or format == "png"
     labeller = Labeller(segmenter, settings, _affordable(concurrency, folder, walk, decodes))
+    if not labeller.model.masks:
+        _check_boxes_suffice(Path(labeller.model.checkpoint).name, format, tile)
     model, digest = Path(labeller.model.checkpoint).name, LabelRecipe(labeller.described).digest
     dataset = Destination(format, names, model, digest, folder.resolve(), copy_images)
     dataset = replace(dataset, is_split=is_yolo or any(plan))
@@ -135,8 +141,8 @@ def label_folder(
         compare = bool(copy_images or splitting or corrected or exports)
         found, unreadable = inventory.survey(walk.names, compare, corrected)
         inventory.update(found)
-        while exports:
-            intake.take_export(exports.pop(0))
+        told = None if made_from is None else str(made_from)
+        summary.exports = Imports(intake).take_all(exports, told) if exports else []
         store.recognise(inventory.entries)
         database.sync()
         summary.edited, summary.unread_edits = len(intake.edited), intake.unread
@@ -170,6 +176,16 @@ def check_options(format: str, plan: splits.SplitPlan, every: float | None) -> N
         raise InvalidInput(f"every is {every!r}; it is in seconds, and 0 leaves videos out")
 
 
+def _check_boxes_suffice(model: str, format: str, tile: int | None) -> None:
+    if format not in FOR_BOXES or tile:
+        need = "leave out --tile" if tile else f"use --format {' or '.join(FOR_BOXES)}"
+        raise Unsupported(
+            f"{model} has no mask head, so it finds only boxes: {need}. For masks, load it over a "
+            "model that has one, as in facebook/sam3+checkpoint.pt"
+        )
+    log.info("%s has no mask head, so its labels are boxes.", model)
+
+
 def _writers(dataset: Destination, overlays: bool) -> list[Writer]:
     return [WRITERS[dataset.format](dataset), *[Overlays(dataset)] * overlays]
 
@@ -189,9 +205,11 @@ def _without_videos(walk: Walk) -> Walk:
 
 
 def _needs_copies(format: str, folder: Path, output: Path, walk: Walk) -> bool:
-    """Label Studio serves files from under one root, so a few copies cannot lie elsewhere."""
+    """Label Studio and supervision read from under one root, so copies cannot lie elsewhere."""
+    if not format.startswith("label-studio"):  # beside images, names start from the input
+        return bool(walk.names) and all(map(layout.is_video, walk.names))
     odd = (name for name in walk.names if cannot_be_shown(format, name) or layout.is_video(name))
-    if not format.startswith("label-studio") or not (example := next(odd, None)):
+    if not (example := next(odd, None)):
         return False
     if output.resolve().is_relative_to(folder.resolve().parent):
         log.info("A browser is shown a copy of %s: add %s as local storage too.", example, output)

@@ -55,6 +55,8 @@ def read(raw: Any, source: str, line: str, names: list[str] | None = None) -> li
                 partial(_objects, image, objects[key], labels, tool == _STUDIO),
                 line,
                 listed,
+                upload=source,
+                derives_boxes=names is None and not settings,
                 confirmed=tool == _STUDIO and bool(objects[key]),
                 from_browser=tool == _STUDIO,
                 settings=settings,
