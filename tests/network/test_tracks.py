@@ -35,7 +35,11 @@ def parts(tmp_path, device):
     folder, photograph = sam2.find()
     model = sam2.reference(folder, SIZES[device])
     sam2.save_as_sam3(model, tmp_path)
-    return model.to(device), Checkpoint.open(tmp_path), Image.open(photograph).convert("RGB")
+    return (
+        model.to(device),
+        Checkpoint.at(tmp_path, SIZES[device]),
+        Image.open(photograph).convert("RGB"),
+    )
 
 
 def deployed(checkpoint, runtime, precision, device):
