@@ -19,16 +19,18 @@ def pixels_of(box: ArrayLike, picture: Image.Image) -> Rect:
 
 
 def painted(mask: Spans, rect: Rect) -> NDArray[np.bool_]:
-    """As `mask.painted`, but stored row by row as a picture is, and made without the GIL."""
+    """As `mask.painted`, but stored row by row as a picture is, and made mostly without the GIL."""
     left, top, right, bottom = rect
     inside = mask.clipped(rect)
-    stride = -(-(right - left) // 8) * 8
-    flips = np.zeros((bottom - top + 1, stride), bool)
-    columns = inside.x - (left + top * stride)
-    flips.ravel()[inside.top * stride + columns] = True
-    flips.ravel()[inside.bottom * stride + columns] ^= True
-    words = flips.view(np.uint64)  # eight columns at once
-    return np.bitwise_xor.accumulate(words).view(bool)[:-1, : right - left]
+    # In strips of eight columns, a word to a row. Each column's flips cancel out, so one running
+    # sum serves all strips, and NumPy lets the GIL go only for a sum along one axis.
+    flips = np.zeros((-(-(right - left) // 8), bottom - top + 1, 8), bool)
+    x = inside.x - left
+    columns = (x >> 3) * (8 * flips.shape[1]) + (x & 7) - 8 * top
+    flips.ravel()[8 * inside.top + columns] = True
+    flips.ravel()[8 * inside.bottom + columns] ^= True
+    words = np.bitwise_xor.accumulate(flips.ravel().view(np.uint64)).reshape(flips.shape[:2])
+    return words.T.copy().view(bool)[:-1, : right - left]
 
 
 def grown(pixels: NDArray[np.bool_], reach: int) -> NDArray[np.bool_]:
