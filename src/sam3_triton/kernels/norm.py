@@ -59,8 +59,7 @@ def _add_norm(
     BLOCK: tl.constexpr,
     ROWS: tl.constexpr,
 ) -> None:
-    # Backwards: what was written last is still in the L2 cache, and so will be what is read first.
-    row = (tl.num_programs(0) - 1 - tl.program_id(0)) * ROWS + tl.arange(0, ROWS)[:, None]
+    row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
     column = tl.arange(0, BLOCK)[None, :]
     inside = (row < rows) & (column < WIDTH)
     at = row * WIDTH + column
