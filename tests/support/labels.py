@@ -3,7 +3,9 @@
 import contextlib
 import io
 import json
+import zipfile
 
+import numpy as np
 from PIL import Image
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
@@ -105,3 +107,41 @@ def editing(path, target=None):
     yield (value := read(path) if is_json else path.read_text().splitlines())
     text = json.dumps(value) if is_json else "".join(f"{line}\n" for line in value)
     (target or path).write_text(text)
+
+
+class Task:
+    """The output's boxes in a tool that exports COCO, and keeps nothing else of ours."""
+
+    def __init__(self, out):
+        self.folder, self.categories = out.parent, read(out / "annotations.json")["categories"]
+        self.images = {
+            name: [{"category_id": a["category_id"], "bbox": a["bbox"]} for a in own]
+            for name, own in objects(out).items()
+        }
+
+    def __getitem__(self, stem):
+        return self.images[f"{stem}.png"]
+
+    def draw(self, stem, box):
+        self[stem].append({"category_id": 1, "bbox": list(box)})
+
+    def export(self, name, day=None):
+        """With a `day` of May, in a zip of that date."""
+        coco = {
+            "categories": self.categories,
+            "images": [{"id": x, "file_name": x} for x in self.images],
+            "annotations": [a | {"image_id": x} for x, own in self.images.items() for a in own],
+        }
+        if day:
+            with zipfile.ZipFile(self.folder / name, "w") as archive:
+                member = zipfile.ZipInfo("instances_default.json", (2025, 5, day, 9, 0, 0))
+                archive.writestr(member, json.dumps(coco))
+        else:
+            (self.folder / name).write_text(json.dumps(coco))
+        return self.folder / name
+
+    def differs_from(self, out):
+        def boxes(own):
+            return sorted((a["category_id"], np.round(a["bbox"]).tolist()) for a in own)
+
+        return [x for x, own in objects(out).items() if boxes(own) != boxes(self.images[x])]

@@ -24,6 +24,15 @@ def from_rle(counts: str, height: int, width: int) -> list[Polygon]:
     return [_in_pixels(piece) for piece in _pieces(counts, height, width)]
 
 
+def outlines(counts: str, height: int, width: int) -> list[Polygon]:
+    """One for each piece, without its holes."""
+    mask = Spans.from_rle(counts, height).clipped((0, 0, width, height))
+    if (bounds := mask.bounds) is None:
+        return []
+    rings = list(_rings(mask, bounds))
+    return [_in_pixels(_without_straight_corners(rings[x])) for x in _link_holes(rings)[0]]
+
+
 def single_from_rle(counts: str, height: int, width: int) -> Polygon:
     """The whole mask as one polygon, its pieces joined by lines of no width.
 

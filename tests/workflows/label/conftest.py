@@ -2,6 +2,7 @@ import shutil
 
 import pytest
 from PIL import Image, ImageEnhance
+from support.labels import Task
 from support.scenes import SCENES
 
 from sam3_triton import images
@@ -40,3 +41,9 @@ def label(model, faded, out):
         return label_folder(model, faded, classes, output, **{"review": 0} | options)
 
     return run
+
+
+@pytest.fixture
+def task(label, out):
+    label()
+    return Task(out)

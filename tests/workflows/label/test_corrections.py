@@ -360,7 +360,10 @@ def test_the_list_hands_an_image_back_to_the_model(corrected, label, out):
     assert not (out / "corrected.txt").exists() and MISSED not in yolo_file(out, "a").read_text()
     (out / "corrected.txt").write_bytes("a.png\r\n".encode("utf-8-sig"))
     label()
-    assert objects(out)["a.png"] == corrected
+    assert objects(out)["a.png"] == corrected and not list(out.glob("edited-*/corrected.txt"))
+    (out / "corrected.txt").write_text("# my note")
+    label()
+    assert [path.read_text() for path in out.glob("edited-*/corrected.txt")] == ["# my note"]
 
 
 def test_deleting_a_copy_excludes_its_image(label, faded, out):

@@ -383,3 +383,27 @@ def test_a_file_that_cannot_be_used_changes_nothing(label, out, tmp_path):
         with pytest.raises(InvalidInput, match=message):
             label(format="label-studio-boxes", corrections=tmp_path / "export")
     assert contents(out) == before
+
+
+def test_datumaros_zip_is_read_and_other_xml_is_passed_over(label, out, tmp_path):
+    label()
+    root = cvat_xml(out)
+    root.find("image").remove(root.find("image/mask"))
+    assert label(corrections=zipped(tmp_path / "a.zip", {"default.xml": tostring(root)})).corrected
+    members = {"annotations.xml": tostring(root), "label_config.xml": "<View/>"}
+    assert not label(corrections=zipped(tmp_path / "b.zip", members)).unread_edits
+
+
+def test_a_hole_that_a_tools_polygon_fills_is_no_edit(label, out, save):
+    cv2 = pytest.importorskip("cv2")
+    label()
+    coco = read(out / "annotations.json")
+    for annotation in coco["annotations"]:
+        mask = np.ascontiguousarray(mask_of(annotation), np.uint8)
+        contours, _ = cv2.findContours(mask, cv2.RETR_EXTERNAL, cv2.CHAIN_APPROX_TC89_KCOS)
+        annotation["segmentation"] = [x.ravel().tolist() for x in contours]  # as Datumaro does
+    before = objects(out)
+    del coco["info"], coco["annotations"][0]
+    summary = label(corrections=save("export.json", coco))
+    assert summary.exports[0]["changed"] == ["a.png"]
+    assert objects(out) == before | {"a.png": before["a.png"][1:]}

@@ -1,6 +1,5 @@
 """An export is compared with what its author was given, and the run says where it cannot tell."""
 
-import json
 import shlex
 import sqlite3
 from contextlib import closing
@@ -8,7 +7,7 @@ from copy import deepcopy
 
 import numpy as np
 import pytest
-from support.labels import labels, mask_of, objects, read
+from support.labels import Task, labels, mask_of, objects, read, yolo_file
 
 from sam3_triton import InvalidInput
 from sam3_triton.workflows.label.corrections import imports
@@ -17,46 +16,8 @@ from sam3_triton.workflows.label.summary import describe_doubts, describe_export
 HERE, THERE = [20, 200, 30, 30], [200, 200, 30, 30]
 
 
-class Task:
-    """The output's boxes in a tool that exports COCO, and keeps nothing else of ours."""
-
-    def __init__(self, out):
-        self.folder, self.categories = out.parent, read(out / "annotations.json")["categories"]
-        self.images = {
-            name: [{"category_id": a["category_id"], "bbox": a["bbox"]} for a in own]
-            for name, own in objects(out).items()
-        }
-
-    def __getitem__(self, stem):
-        return self.images[f"{stem}.png"]
-
-    def draw(self, stem, box):
-        self[stem].append({"category_id": 1, "bbox": list(box)})
-
-    def export(self, name):
-        coco = {
-            "categories": self.categories,
-            "images": [{"id": x, "file_name": x} for x in self.images],
-            "annotations": [a | {"image_id": x} for x, own in self.images.items() for a in own],
-        }
-        (self.folder / name).write_text(json.dumps(coco))
-        return self.folder / name
-
-    def differs_from(self, out):
-        def boxes(own):
-            return sorted((a["category_id"], np.round(a["bbox"]).tolist()) for a in own)
-
-        return [x for x, own in objects(out).items() if boxes(own) != boxes(self.images[x])]
-
-
 def doubts(summary):
     return [(x["made_from"], x["images"]) for x in summary.exports[-1]["doubts"]]
-
-
-@pytest.fixture
-def task(label, out):
-    label()
-    return Task(out)
 
 
 def with_masks(task, out, is_union=False):
@@ -217,3 +178,32 @@ def test_label_studios_third_round_deletes_what_its_second_drew(label, out, save
     assert submit(2, lambda a, b, *_: draw(a, b)).images_without_masks == ["a.png", "b.png"]
     assert not doubts(submit(3, lambda a, *_: a.pop(0)))
     assert [len(labels(out, name)) for name in ("a.png", "b.png")] == [2, 3]
+
+
+@pytest.mark.parametrize("name", ["export.json", "day{}.json"])
+def test_a_task_that_is_back_in_an_earlier_state_is_read_again(label, task, out, name):
+    task.draw("a", HERE)
+    for day in range(3):
+        task["c"][0]["category_id"] = 3 - task["c"][0]["category_id"]
+        summary = label(corrections=(export := task.export(name.format(day))))
+    if "day" in name:  # it could as well be a copy of the first
+        ((base, images),) = doubts(summary)
+        assert images == ["c.png"]
+        assert not label(corrections=export, made_from=base).unread_edits
+    assert not task.differs_from(out)
+    assert not label(corrections=export).exports[0]["is_new"]
+
+
+@pytest.mark.parametrize("base", [1, 2])
+def test_another_base_keeps_a_resubmitted_tasks_edits(label, out, save, base):
+    label(format="yolo")
+    yolo_file(out, "c").write_text("\n".join(yolo_file(out, "c").read_text().splitlines()[1:]))
+    label(format="label-studio-boxes")
+    tasks = read(out / "tasks.json")
+    for number, task in enumerate(tasks):
+        task.update(id=number, annotations=task.pop("predictions"))
+    for name, sent in (("first.json", tasks[2:3]), ("second.json", tasks)):
+        del tasks[2]["annotations"][0]["result"][0]
+        label(corrections=(export := save(name, sent)))
+    label(corrections=export, made_from=base)
+    assert len(labels(out, "c.png")) == 3

@@ -3,6 +3,7 @@ import os
 import re
 import shutil
 import sqlite3
+import sys
 import tracemalloc
 from contextlib import closing
 from dataclasses import replace
@@ -308,8 +309,14 @@ def test_coco_decodes_nothing_and_holds_nothing(model, tmp_path, monkeypatch):
     Image.open(SCENES / "scene5.png").save(folder / "0.jpg")
     label_folder(model, folder, SHAPES, tmp_path / "one", conf=0, max_detections=30)
     each = (tmp_path / "one" / "annotations.json").stat().st_size
-    for owner, name in ((ImageFile.ImageFile, "load"), (rle, "decode"), (rle, "decompress")):
+    for owner, name in ((ImageFile.ImageFile, "load"), (rle, "decode")):
         monkeypatch.setattr(owner, name, lambda *_: pytest.fail("decoded"))
+
+    def only_for_areas(counts, decompress=rle.decompress):
+        assert sys._getframe(1).f_code is rle.area.__code__, "decoded"
+        return decompress(counts)
+
+    monkeypatch.setattr(rle, "decompress", only_for_areas)
     peaks = []
     for count in (20, 120):
         for number in range(len(list(folder.iterdir())), count):

@@ -5,7 +5,7 @@ import shutil
 import numpy as np
 import pytest
 from support.clips import moving, write_clip
-from support.labels import coco_ids, contents, yolo_file, yolo_splits
+from support.labels import coco_ids, contents, read, yolo_file, yolo_splits
 
 from sam3_triton import images
 
@@ -68,3 +68,19 @@ def test_a_damaged_video_is_skipped_and_videos_can_be_left_out(run, inbox):
     assert (summary.images, list(summary.ignored)) == (3, ["clip.mp4", "cut.MOV"])
     summary = run(every=1)
     assert (summary.images, list(summary.skipped)) == (4, ["cut.MOV"])
+
+
+@pytest.mark.parametrize("first", [{}, {"copy_images": True}], ids=["frames", "images"])
+def test_another_format_leaves_the_copies_that_tasks_point_at(run, inbox, out, first):
+    def missing():
+        root = out if first else inbox.parent
+        paths = (task["data"]["image"].partition("=")[2] for task in read(out / "tasks.json"))
+        return [path for path in paths if not (root / path).exists()]
+
+    run(format="label-studio-boxes", **first)
+    for options in (first, {"copy_images": not first}):
+        run(format="coco", **options)
+        assert not missing()
+    (out / "tasks.json").unlink()
+    run(format="coco", copy_images=not first)
+    assert not (out / ("images" if first else "frames")).exists()

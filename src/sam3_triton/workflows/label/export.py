@@ -221,6 +221,8 @@ class Export:
         written, history = self._store.written, self.history
         sourced = {entry.id for entry, from_copy in self._from_copy.items() if not from_copy}
         stale = [file for writer in self.writers for file in written.stale(writer.owner)]
+        lent = self._copies_of_other_formats()
+        stale = [file for file in stale if (file.image, file.kind, file.version) not in lent]
         outdated = {  # their classes' numbers may mean something else now
             file.image
             for file in stale
@@ -238,6 +240,17 @@ class Export:
                 file.image in outdated and (file.kind in layout.LABELS or file.image in replaceable)
             )
         )
+
+    def _copies_of_other_formats(self) -> set[tuple[int, str, str | None]]:
+        """Formats share copies, so one that this run does not need may be in another's labels."""
+        written, database, own = self._store.written, self._store.database, self.writers[0]
+        kinds = database.fact("copies") or {}
+        if set(own.kinds) & set(Writer.kinds):
+            used = {self._dataset.copy_kind(entry) for entry in self._from_copy}
+            database.set_fact("copies", kinds | {own.targets[0]: sorted(filter(None, used))})
+        others = (x for index in kinds.keys() - {own.targets[0]} for x in written.at(index))
+        lent = {kind for index in others if written.exists(index) for kind in kinds[index.path]}
+        return {(entry.id, kind, entry.version) for entry in self._from_copy for kind in lent}
 
     def _name_outdated_formats(self) -> None:
         history, edited = self.history, self.ledger.last_run()

@@ -1,13 +1,13 @@
 """Bringing the stored images up to date with the folder, before the model is asked."""
 
 from collections import defaultdict
-from collections.abc import Callable, Collection, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from sam3_triton.errors import InvalidImage
-from sam3_triton.workflows.label import layout, sources, splits
+from sam3_triton.workflows.label import former, layout, sources, splits
 from sam3_triton.workflows.label.darkroom import Darkroom
 from sam3_triton.workflows.label.frames import VideoSampler
 from sam3_triton.workflows.label.labeller import Labeller
@@ -106,6 +106,7 @@ class Inventory:
     def update(self, found: Sequence[Source]) -> None:
         pairs = match(self.entries, found)
         with self.store.database.transaction():
+            former.note(self.store, _displaced(self.entries, found, pairs))
             present = set(pairs.values())
             for entry in self.entries:
                 entry.stamp = entry.stamp if entry in present else ""
@@ -244,6 +245,20 @@ def match(entries: Sequence[Entry], sources: Sequence[Source]) -> dict[Source, E
     if len(changed) <= len({source.name for source in pairs}) or len({e.name for e in free}) == 1:
         return edited
     return pairs
+
+
+def _displaced(
+    entries: Sequence[Entry], found: Sequence[Source], pairs: dict[Source, Entry]
+) -> Iterator[Entry]:
+    """Those whose name will mean another picture, or none."""
+    staying = {x for new, x in pairs.items() if new.name == x.name and x.is_same_picture(new)}
+    arrived = {new.name for new in found if pairs.get(new) not in staying}
+    moved = set(pairs.values()) - staying
+    held = {x.name for x in entries if x.stamp}  # from which an earlier namesake has had to go
+    for entry in entries:
+        is_replaced = entry.name in arrived and (entry.stamp or entry.name not in held)
+        if entry in moved or (is_replaced and entry not in staying):
+            yield entry
 
 
 def _pair(

@@ -1,8 +1,10 @@
 """An image's labels in one run: a person's corrections, and the model's objects for the rest."""
 
+from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import combinations
 
 import xxhash
 
@@ -32,7 +34,7 @@ class Labelled:
     candidates: list[Thing] = field(default_factory=list)
     answer: KeptAnswer | None = None
     corrected: bool = False
-    frozen: set[int] = field(default_factory=set)
+    frozen: set[int] = field(default_factory=set)  # the classes to which no phrase adds
     waiting: list[Thing] = field(default_factory=list)  # corrected, and of no class of this run
 
     @classmethod
@@ -46,14 +48,20 @@ class Labelled:
         size, candidates = answer.size, recipe.candidates(answer)
         if correction is None:
             return cls(recipe, size, recipe.choose(answer, (), candidates), candidates, answer)
-        kept, waiting = placed(correction.things, recipe, lineage)
-        frozen = lineage.covered(correction.frozen, recipe.kinds)
+        hidden = merged_away(correction, recipe, lineage, size)
+        kept, waiting = placed((x for x in correction.things if x not in hidden), recipe, lineage)
+        unseen = lineage.unseen(frozenset(correction.frozen), recipe.kinds)
+        closed = recipe.phrases.keys() - unseen.apart - unseen.wider
+        frozen = set(recipe.kinds) - {recipe.phrases[x].kind for x in unseen.apart | unseen.wider}
         taken = {thing.key for thing in kept}
-        new = [x for x in recipe.choose(answer, frozen, candidates) if x.key not in taken]
-        if recipe.one_label:  # a person's label is the best one
-            both = [thing._replace(score=2.0) for thing in kept] + new
-            finders = [False] * len(kept) + [True] * len(new)
-            new = [x for x in things.without_doubles(both, size, finders) if x.score < 2]
+        new = [x for x in recipe.choose(answer, closed, candidates) if x.key not in taken]
+        for kind in {recipe.phrases[phrase].kind for phrase in closed} - frozen:
+            new = _besides(kept, new, size, kind)
+        if unseen.wider:  # these may only be other words for what was deleted or relabelled
+            unjudged = set(_besides(correction.things + correction.rejected, new, size))
+            new = [x for x in new if x in unjudged or x.phrase not in unseen.wider]
+        if recipe.one_label:
+            new = _besides(kept, new, size)
         new = new[: recipe.most and max(recipe.most - len(kept), 0)]
         chosen = things.best_first(kept + new)
         return cls(recipe, size, chosen, candidates, answer, True, frozen, waiting)
@@ -83,6 +91,35 @@ class Labelled:
         for counts in (found.rles or ()) if masks else ():
             state.update(f"{counts}\n".encode())
         return state.hexdigest()
+
+
+def merged_away(
+    correction: Correction, recipe: LabelRecipe, lineage: Lineage, size: Size
+) -> set[Thing]:
+    """The second label of an object that two classes had, where these are now one."""
+    classes: dict[int | None, list[Thing]] = defaultdict(list)
+    for thing in correction.things:
+        classes[lineage.place(thing, recipe.kinds)].append(thing)
+    classes.pop(None, None)
+    hidden: set[Thing] = set()
+    for own in classes.values():
+        for pair in combinations(sorted({thing.kind for thing in own}), 2):
+            if lineage.were_apart(*pair):
+                both = [thing for thing in own if thing.kind in pair and thing not in hidden]
+                once = things.without_doubles(both, size, [thing.kind for thing in both])
+                hidden |= set(both) - set(once)
+    return hidden
+
+
+def _besides(
+    people: list[Thing], new: list[Thing], size: Size, kind: int | None = None
+) -> list[Thing]:
+    """The `new` objects, without those of the `kind`, or of any, that people have labelled."""
+    theirs = [thing._replace(score=2.0) for thing in people if kind in (None, thing.kind)]
+    own = [thing for thing in new if kind in (None, thing.kind)]
+    finders = [False] * len(theirs) + [True] * len(own)
+    doubles = set(own) - set(things.without_doubles(theirs + own, size, finders))
+    return [thing for thing in new if thing not in doubles]
 
 
 def placed(

@@ -1,6 +1,6 @@
 """Which class of today a class of an earlier run has become, through renaming and regrouping."""
 
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import cache
 from typing import NamedTuple
 
@@ -14,6 +14,13 @@ Kinds = tuple[int, ...]  # the classes of one run, in order
 class Definition(NamedTuple):
     name: str
     phrases: frozenset[str]  # none for a label that only a person has used
+
+
+class Unseen(NamedTuple):
+    """The phrases that go on adding objects to a corrected image."""
+
+    apart: frozenset[str]  # of a class that the person did not have, even if it is merged since
+    wider: frozenset[str]  # that came with a new class, which has taken in one of theirs
 
 
 _SAME_CLASS: tuple[Callable[[Definition, Definition], bool], ...] = (  # the surest first
@@ -31,7 +38,7 @@ class Lineage:
         stored = database.fact("classes") or {"definitions": [], "lists": []}
         self.definitions = [Definition(name, frozenset(x)) for name, x in stored["definitions"]]
         self._lists: list[Kinds] = list(map(tuple, stored["lists"]))  # oldest first
-        self._heirs = cache(self._find_heirs)
+        self._heirs, self.unseen = cache(self._find_heirs), cache(self._find_unseen)
 
     def register(self, classes: Iterable[Definition]) -> Kinds:
         kinds = tuple(map(self._kind, classes))
@@ -69,25 +76,46 @@ class Lineage:
         heirs = self._heirs(thing.kind, among)
         return heirs[0] if len(heirs) == 1 else None
 
-    def covered(self, frozen: Collection[int], among: Kinds) -> set[int]:
-        """The classes among these that are no newer than the `frozen` ones."""
-        phrases = {phrase for kind in frozen for phrase in self.definitions[kind].phrases}
-        heirs = {heir for kind in frozen for heir in self._heirs(kind, among)}
-        return heirs | {kind for kind in among if self.definitions[kind].phrases <= phrases}
+    def were_apart(self, first: int, second: int) -> bool:
+        """Whether some run had them as two classes."""
+        heirs = ((self._heirs(first, kinds), self._heirs(second, kinds)) for kinds in self._lists)
+        return any(one and other and set(one).isdisjoint(other) for one, other in heirs)
+
+    def _find_unseen(self, frozen: frozenset[int], among: Kinds) -> Unseen:
+        """A phrase that is only added to a `frozen` class is another word for what they saw."""
+        seen, apart, synonyms = self._phrases(frozen), set[str](), set[str]()
+        for kinds in self._lists:
+            heirs = {heir for kind in frozen for heir in self._heirs(kind, kinds)}
+            apart |= self._phrases(set(kinds) - heirs)
+            synonyms |= self._phrases(x for kind in frozen for x in self._as_named(kind, kinds))
+        unseen = self._phrases(among) - seen
+        return Unseen(unseen & apart, unseen - apart - synonyms)
+
+    def _phrases(self, kinds: Iterable[int]) -> frozenset[str]:
+        return frozenset(phrase for kind in kinds for phrase in self.definitions[kind].phrases)
 
     def _find_heirs(self, kind: int, among: Kinds) -> list[int]:
+        if same := self._as_named(kind, among):
+            return same
+        phrases, beside = self._phrases(self._aliases(kind)), self._beside(kind)
+        return [x for x in among if x not in beside and self.definitions[x].phrases & phrases]
+
+    def _as_named(self, kind: int, among: Kinds) -> list[int]:
+        """The class itself, under its name or with its phrases, if it is among these."""
         if kind in among:
             return [kind]
-        beside = {other for kinds in self._lists if kind in kinds for other in kinds} - {kind}
+        beside = self._beside(kind)
+        return self._same(self._aliases(kind), [other for other in among if other not in beside])
+
+    def _beside(self, kind: int) -> set[int]:
+        return {other for kinds in self._lists if kind in kinds for other in kinds} - {kind}
+
+    def _aliases(self, kind: int) -> list[int]:
         first = next((n for n, kinds in enumerate(self._lists) if kind in kinds), 0)
-        aliases = [kind]
+        aliases, beside = [kind], self._beside(kind)
         for kinds in self._lists[first:]:  # it may have been renamed, and only later rephrased
             aliases += self._same(aliases, [other for other in kinds if other not in beside])
-        others = [other for other in among if other not in beside]
-        phrases = {phrase for alias in aliases for phrase in self.definitions[alias].phrases}
-        return self._same(aliases, others) or [
-            other for other in others if self.definitions[other].phrases & phrases
-        ]
+        return aliases
 
     def _same(self, aliases: Sequence[int], among: Sequence[int]) -> list[int]:
         for is_same in _SAME_CLASS:

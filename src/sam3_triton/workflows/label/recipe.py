@@ -78,16 +78,16 @@ class LabelRecipe:
         return self._above(answer, {text: min(x.conf, low) for text, x in self.phrases.items()})
 
     def choose(
-        self, answer: KeptAnswer, but: Collection[int] = (), candidates: list[Thing] | None = None
+        self, answer: KeptAnswer, but: Collection[str] = (), candidates: list[Thing] | None = None
     ) -> list[Thing]:
-        """The objects of all classes `but` these. `candidates` saves making them again."""
+        """The objects of all phrases `but` these. `candidates` saves making them again."""
         thresholds = {
             text: -1.0 if answer.finds[text].only_for else phrase.conf
             for text, phrase in self.phrases.items()
         }
         if candidates is None or len(answer.views) > 1:  # a weak piece can change a strong object
             candidates = self._above(answer, thresholds)
-        chosen = [x for x in candidates if x.score > thresholds[x.phrase] and x.kind not in but]
+        chosen = [x for x in candidates if x.score > thresholds[x.phrase] and x.phrase not in but]
         return self.filtered(chosen, answer.size)[: self.most]
 
     def filtered(self, found: list[Thing], size: Size) -> list[Thing]:

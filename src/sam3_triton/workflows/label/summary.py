@@ -100,11 +100,19 @@ def describe_export(export: dict[str, Any]) -> str:
 
 def describe_doubts(export: dict[str, Any]) -> list[str]:
     file = export["file"]
-    return [
+
+    def advice(base: str) -> str:
+        return f"run again with {shlex.join(['--corrections', file, '--made-from', base])}"
+
+    outdated = [
+        f"{file} is older than {newer}, which has been read, so it leaves {some_of(images)} alone. "
+        f"To have it replace that one's work, {advice(newer)}"
+        for newer, images in export["outdated"].items()
+    ]
+    return outdated + [
         f"{file} was compared with {' and '.join(export['compared_with'])}, but may be made from "
         f"{doubt['which_is']}. That decides what it deletes or undoes in "
-        f"{some_of(doubt['images'])}. If it is, run again with "
-        + shlex.join(["--corrections", file, "--made-from", doubt["made_from"]])
+        f"{some_of(doubt['images'])}. If it is, {advice(doubt['made_from'])}"
         for doubt in export["doubts"]
     ]
 

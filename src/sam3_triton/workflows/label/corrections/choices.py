@@ -97,7 +97,8 @@ def _read_list(intake: EditIntake, path: str, follow: Callable[[Entry, bool], No
     by_id, names = {entry.id: entry for entry in entries}, Names(entries, written)
     by_line = {line: entry for entry, line in _lines(entries).items()}
     listed, faults = set(), len(intake.unread)
-    for line in map(str.strip, text_of(data).split("\n")):
+    lines = list(map(str.strip, text_of(data).split("\n")))
+    for line in lines:
         try:
             if line in before:
                 listed.add(before[line])
@@ -107,10 +108,14 @@ def _read_list(intake: EditIntake, path: str, follow: Callable[[Entry, bool], No
                 listed.add(entry.id)
         except ValueError as error:
             intake.pass_over(f"{path}: {line}", error)
-    if faults == len(intake.unread):  # else a line may only have been garbled
+    if is_sound := faults == len(intake.unread):  # else a line may only have been garbled
         for image in set(before.values()) - listed & by_id.keys():
             follow(by_id[image], False)
-    written.update(file._replace(taken=checksum(data)))
+    notes = {x for x in lines if x.startswith("#")} - {_HEADINGS[path], *before, *by_line}
+    if is_sound and not notes:  # writing it anew loses nothing
+        written.update(file._replace(checksums=checksum(data), taken=""))
+    else:
+        written.update(file._replace(taken=checksum(data)))
 
 
 def _lines(entries: Sequence[Entry]) -> dict[Entry, str]:

@@ -57,6 +57,7 @@ def read(raw: Any, source: str, line: str, names: list[str] | None = None) -> li
                 listed,
                 upload=source,
                 derives_boxes=names is None and not settings,
+                fills_holes=names is None and not settings and tool != _STUDIO,
                 confirmed=tool == _STUDIO and bool(objects[key]),
                 from_browser=tool == _STUDIO,
                 settings=settings,

@@ -37,6 +37,7 @@ def read(data: bytes, source: str, line: str) -> list[Sheet]:
         labels = sorted({shape.attrib["label"] for shape in shapes})
     if (number := root.find("meta/*/id")) is not None:
         line = f"cvat {number.text} {root.findtext('meta/*/created')}"
+    saved = sheets.seconds(root.findtext("meta/dumped") or root.findtext("meta/*/updated"))
     with naming(f"{source}: an image"):
         return [
             Sheet(
@@ -46,6 +47,8 @@ def read(data: bytes, source: str, line: str) -> list[Sheet]:
                 labels,
                 only_used=not listed,
                 upload=f"{source} {image.get('task_id')}",  # a project's export has many tasks
+                fills_holes=True,
+                saved=saved,
             )
             for image in root.iterfind("image")
         ]

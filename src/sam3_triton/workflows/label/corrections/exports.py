@@ -4,6 +4,7 @@ import json
 import zipfile
 import zlib
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
 
@@ -11,10 +12,11 @@ import xxhash
 
 from sam3_triton.errors import InvalidInput
 from sam3_triton.workflows.label.corrections import coco, cvat, label_studio
-from sam3_triton.workflows.label.corrections.sheets import Sheet, text_of
+from sam3_triton.workflows.label.corrections.sheets import Sheet, seconds, text_of
 
 MAX_BYTES = 2_000_000_000  # of labels in one file, unpacked
 _FORMATS = "COCO, Label Studio's JSON, or CVAT for images"
+_UNDATED = 1980  # the year that a zip has for none
 _OTHER_COCO = ("captions_", "person_keypoints_", "image_info_", "labels_", "panoptic_", "stuff_")
 
 
@@ -27,9 +29,10 @@ class ToolExport(NamedTuple):
 def read_export(path: Path) -> ToolExport:
     digest, sheets = xxhash.xxh3_128(), list[Sheet]()
     try:
-        for source, data in _members(path):
+        for source, data, packed in _members(path):
             digest.update(data)
-            sheets += _sheets(data, source, str(path.absolute()))
+            own = _sheets(data, source, str(path.absolute()))
+            sheets += (replace(sheet, saved=sheet.saved or packed) for sheet in own)
     except OSError as error:
         raise InvalidInput(f"cannot read {path}: {error.strerror or error}") from None
     except (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError) as error:
@@ -49,23 +52,34 @@ def parse_json(data: bytes, source: str) -> Any:
         raise InvalidInput(f"{source} is not JSON: {error}") from None
 
 
-def _members(path: Path) -> Iterator[tuple[str, bytes]]:
+def _members(path: Path) -> Iterator[tuple[str, bytes, float]]:
+    """Each with its date in the zip. A file's own is only that of its download, or last copy."""
     with path.open("rb") as file:
         if file.peek(2)[:2] != b"PK":
             _check_length(path, path.stat().st_size)
-            yield str(path), file.read()
+            yield str(path), file.read(), 0
             return
         with zipfile.ZipFile(file) as archive:
-            members = [x for x in archive.infolist() if _holds_labels(PurePosixPath(x.filename))]
+            members = _with_labels(archive.infolist())
             _check_length(path, sum(member.file_size for member in members))
             for member in members:
-                yield f"{path}: {member.filename}", archive.read(member)
+                date = "{}-{:02}-{:02}T{:02}:{:02}:{:02}".format(*member.date_time)
+                packed = seconds(date) if member.date_time[0] > _UNDATED else 0
+                yield f"{path}: {member.filename}", archive.read(member), packed
 
 
-def _holds_labels(member: PurePosixPath) -> bool:
-    if member.name.startswith((".", *_OTHER_COCO)) or member.name in ("notes.json", "task.json"):
-        return False
-    return member.suffix.lower() == ".json" or member.name == "annotations.xml"
+def _with_labels(members: list[zipfile.ZipInfo]) -> list[zipfile.ZipInfo]:
+    """Datumaro names CVAT's XML after its subset. Beside known files, other XML is no labels."""
+    known, other = [], []
+    for member in members:
+        name = PurePosixPath(member.filename).name
+        if name.startswith((".", *_OTHER_COCO)) or name in ("notes.json", "task.json"):
+            continue
+        if name.lower().endswith(".json") or name == "annotations.xml":
+            known.append(member)
+        elif name.lower().endswith(".xml"):
+            other.append(member)
+    return known or other
 
 
 def _check_length(path: Path, length: int) -> None:

@@ -18,7 +18,7 @@ from sam3_triton.workflows.label.corrections.conflicts import open_conflicts
 from sam3_triton.workflows.label.corrections.exports import ToolExport
 from sam3_triton.workflows.label.corrections.intake import FAULTS, EditIntake
 from sam3_triton.workflows.label.corrections.ledger import Revision, mark_of
-from sam3_triton.workflows.label.corrections.names import Names
+from sam3_triton.workflows.label.corrections.pictures import SheetPictures
 from sam3_triton.workflows.label.corrections.readings import Base, ExportReading, Readings
 from sam3_triton.workflows.label.corrections.sheets import Sheet
 from sam3_triton.workflows.label.corrections.starts import Comparison
@@ -48,25 +48,25 @@ class Imports:
         reports = {}
         while exports:
             export = exports.pop(0)
-            reports[export.digest] = self._take(export, None if exports else made_from)
+            reading = self._readings.of(export)
+            reports[reading.digest] = self._take(export, reading, None if exports else made_from)
         return list(reports.values())
 
-    def _take(self, export: ToolExport, made_from: str | None) -> dict[str, Any]:
+    def _take(
+        self, export: ToolExport, reading: ExportReading, made_from: str | None
+    ) -> dict[str, Any]:
         """Giving the same file again changes nothing, unless it is said to have another base."""
         readings, run = self._readings, self._history.run
-        known = readings.by_digest.get(export.digest) or ExportReading(export.digest, "", [], [])
-        lines = sorted({*known.lines, *(sheet.line for sheet in export.sheets)})
-        reading = replace(known, file=str(export.path), lines=lines)
         told = None if made_from is None else readings.find(made_from, reading)
         with self._store.database.transaction():
-            due = list(self._matched(export))
-            if told is not None and set(reading.bases.values()) != {told}:
-                due = self._taken_back(reading, due, told)
+            due = list(self._matched(export, reading))
+            if told is not None and (reading.outdated or set(reading.bases.values()) != {told}):
+                due, reading.outdated = self._taken_back(reading, due, told), {}
                 reading.bases = {one.sheet.upload: told for one in due} or {"": told}
             else:
                 due = [one for one in due if not self._ledger.has_seen(one.mark)]
             reading.doubts = reading.doubts if told is None else []
-            self._read(export, reading, due)
+            self._read(export, reading, due, by_date=told is None)
             reading.runs += [run] * bool(due or not reading.runs)
             readings.save(reading)
         bases = (readings.base(key, upload) for upload, key in reading.bases.items())
@@ -75,21 +75,35 @@ class Imports:
             "is_new": run in reading.runs,
             "compared_with": list(dict.fromkeys(map(readings.describe, bases))),
             "changed": reading.changed,
+            "outdated": reading.outdated,
             "doubts": reading.doubts,
         }
 
-    def _read(self, export: ToolExport, reading: ExportReading, due: list[_Due]) -> None:
+    def _read(
+        self, export: ToolExport, reading: ExportReading, due: list[_Due], by_date: bool
+    ) -> None:
         history, source, unoffered = self._history, reading.file, Counter[str]()
         uploads, unopened, changed = defaultdict(list), 0, dict.fromkeys(reading.changed)
         for one in due:
+            has_ids = one.sheet.line != str(export.path.absolute())
             if one.sheet.from_browser and not one.sheet.confirmed:
                 unopened += 1
+            elif by_date and has_ids and (newer := self._readings.newer_of_line(one.sheet)):
+                self._leave_to(newer, reading, one)
             else:
                 uploads[one.sheet.upload].append(one)
-        bases = {key: self._base(export, reading, own) for key, own in uploads.items()}
-        for entry, version, sheet, mark in (one for own in uploads.values() for one in own):
+        newer_ones = self._readings.newer(reading) if by_date else []
+        bases = {key: self._base(export, reading, own, newer_ones) for key, own in uploads.items()}
+        for one in (one for own in uploads.values() for one in own):
+            (entry, version, sheet, mark), base = one, bases[one.sheet.upload]
+            # It has shapes that only a newer export has, so that one continues it.
+            heirs = [x for x in newer_ones if base and base.holds(x) and not _is_studios(sheet)]
+            edits = self._ledger.edits(entry.id, version) if heirs else ()
+            if newer := next((x for x in heirs if any(map(x.made, edits))), None):
+                self._leave_to(newer, reading, one)
+                continue
             try:
-                taken = self._intake.take(entry, version, sheet, source, base=bases[sheet.upload])
+                taken = self._intake.take(entry, version, sheet, source, base=base)
                 if sheet.only_used:
                     unoffered.update(history.lineage.name(x.kind) for x in taken.unoffered)
                 if taken.is_stored:
@@ -110,7 +124,17 @@ class Imports:
                 source,
             )
 
-    def _base(self, export: ToolExport, reading: ExportReading, due: list[_Due]) -> Base | None:
+    def _leave_to(self, newer: ExportReading, reading: ExportReading, one: _Due) -> None:
+        reading.outdated.setdefault(newer.file, []).append(one.entry.title)
+        self._ledger.see(one.mark)
+
+    def _base(
+        self,
+        export: ToolExport,
+        reading: ExportReading,
+        due: list[_Due],
+        newer: list[ExportReading],
+    ) -> Base | None:
         """Of one upload. It is noted in the reading, with any doubts."""
         readings, history, sheet = self._readings, self._history, due[0].sheet
         if sheet.upload in reading.bases:
@@ -127,8 +151,7 @@ class Imports:
         exports = [
             base
             for base in readings.exports(sheet.upload, reading)
-            if not sheet.line.startswith(label_studio.LINE)
-            and any(map(base.exports[0].made, known))
+            if not _is_studios(sheet) and any(map(base.exports[0].made, known))
         ]
         bases = [*map(Base, self._intake.earlier), *exports]
         if history.last_with(sheet.settings):
@@ -147,9 +170,9 @@ class Imports:
         base, rivals = origin.Origin(next(iter(bases), None), [])
         if bases[1:]:
             is_sure = sheet.line != str(export.path.absolute())
-            base, rivals = origin.trace(
-                partial(self._witnesses, due, reading), bases, last, is_sure
-            )
+            too_new = [base for base in bases if any(map(base.holds, newer))]
+            witnesses = partial(self._witnesses, due, reading)
+            base, rivals = origin.trace(witnesses, bases, last, is_sure, too_new)
         reading.bases[sheet.upload] = base.key if base else 0
         titles = {one.entry.id: one.entry.title for one in due}
         reading.doubts += (
@@ -174,6 +197,8 @@ class Imports:
             entry, version, sheet, _ = one
             edits = ledger.edits(entry.id, version)
             first = next((n for n, edit in enumerate(edits) if reading.made(edit)), len(edits))
+            if edits[first:] and not self._would_start_from(told, reading, one, edits[:first]):
+                continue
             if all(reading.made(x) or (x.result and not x.line) for x in edits[first:]):
                 again.append(one)
                 if edits[first:]:
@@ -193,22 +218,24 @@ class Imports:
         reading.changed = [title for title in reading.changed if title not in undone]
         return again
 
-    def _matched(self, export: ToolExport) -> Iterator[_Due]:
-        store, entries = self._store, self._intake.inventory.entries
-        names, matched = Names(entries, store.written), 0
-        listing = store.database.fact("listed") or {}
-        by_id = {entry.id: entry for entry in entries}
+    def _would_start_from(
+        self, told: int | str, reading: ExportReading, one: _Due, before: list[Revision]
+    ) -> bool:
+        """Not a sheet that continues itself, nor one of ours that says it began otherwise."""
+        if one.sheet.confirmed and any(edit.line == one.sheet.line for edit in before):
+            return False
+        base = self._readings.base(told, one.sheet.upload)
+        return all(x.may_be(x.start_of(base)) for x in self._witnesses([one], reading))
+
+    def _matched(self, export: ToolExport, reading: ExportReading) -> Iterator[_Due]:
+        pictures, matched = SheetPictures(self._intake, export), 0
         for number, sheet in enumerate(export.sheets):
-            # In a copy of our own COCO file, names are those of the time.
-            image, version, _ = listing.get("images", {}).get(sheet.name, (0, "", ""))
             try:
-                if not (sheet.settings and not sheet.picture and (entry := by_id.get(image))):
-                    entry = names.find(sheet.name, sheet.picture)
-                    version = entry.version or entry.content
+                entry, version = pictures.find(sheet)
                 matched += 1
                 self._check_shown_upright(entry, sheet)
                 sheet = replace(sheet, upload=sheet.upload.removeprefix(str(export.path)))
-                yield _Due(entry, version, sheet, mark_of(export.digest, number, version))
+                yield _Due(entry, version, sheet, mark_of(reading.digest, number, version))
             except FAULTS as error:
                 self._intake.pass_over(f"{export.path}: {sheet.name}", error)
         if not matched:
@@ -225,3 +252,7 @@ class Imports:
                     raise ValueError(
                         "browsers ignore a WebP's EXIF rotation; label an upright copy"
                     )
+
+
+def _is_studios(sheet: Sheet) -> bool:
+    return sheet.line.startswith(label_studio.LINE)

@@ -14,7 +14,7 @@ from sam3_triton.workflows.label.corrections.sheets import Sheet
 from sam3_triton.workflows.label.corrections.starts import Comparison, Difference
 from sam3_triton.workflows.label.history import History
 from sam3_triton.workflows.label.inventory import Inventory
-from sam3_triton.workflows.label.labelled import Labelled
+from sam3_triton.workflows.label.labelled import Labelled, merged_away
 from sam3_triton.workflows.label.recipe import LabelRecipe
 from sam3_triton.workflows.label.store import Entry
 from sam3_triton.workflows.label.things import Thing
@@ -105,7 +105,8 @@ class EditIntake:
         if not changes and not (sheet.confirmed and is_new_line and frozen):
             return taken
 
-        merge = Merge(given, partial(self._place, recipe), size[1])
+        hidden = merged_away(earlier, recipe, history.lineage, size) if earlier else set()
+        merge = Merge(given, hidden, partial(self._place, recipe), size[1])
         result = merge.apply(earlier, own, frozen, source)
         conflicts = [described(conflict, history) for conflict in merge.conflicts]
         if edits and (edits[-1].run == history.run or not changes):

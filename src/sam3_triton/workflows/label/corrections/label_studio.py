@@ -46,6 +46,7 @@ def read(tasks: list[Any], source: str) -> list[Sheet]:
                     upload=f"{task.get('project')} {settings}",
                     masks_only=not any("rectangle" in x["type"] for x in annotation["result"]),
                     confirmed=True,
+                    saved=sheets.seconds(annotation.get("updated_at")),
                     from_browser=True,
                     settings=settings,
                     picture=picture,

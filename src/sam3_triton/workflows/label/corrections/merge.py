@@ -22,9 +22,15 @@ class Conflict(NamedTuple):
 
 
 class Merge:
-    def __init__(self, given: list[Thing], place: Callable[[Thing], int], height: int) -> None:
-        """`given` is what the person started from, and `place` gives a class in their terms."""
+    def __init__(
+        self, given: list[Thing], hidden: set[Thing], place: Callable[[Thing], int], height: int
+    ) -> None:
+        """`given` is what the person started from, and `place` gives a class in their terms.
+
+        `hidden` are the doubles that a merging of classes kept from them.
+        """
         self._given = {thing.key: thing for thing in given}
+        self._hidden = [thing for thing in hidden if thing.key not in self._given]
         self._place, self._height = place, height
         self.conflicts: list[Conflict] = []
 
@@ -36,10 +42,13 @@ class Merge:
         kept = {thing.key: thing for thing in earlier.things}
         rejected = {thing.key: thing for thing in earlier.rejected}
         own_keys = {thing.key for thing in own}
+        for edited in set(self._given.values()) - set(own):
+            while double := self._twin(edited, self._hidden):  # or it would be shown instead
+                del kept[double.key]
         # The same object has another key if another model found it, or each person drew it.
         strangers = [
             [thing for thing in side if thing.key not in own_keys and thing.key not in self._given]
-            for side in (earlier.things, earlier.rejected)
+            for side in (kept.values(), earlier.rejected)
         ]
         for thing in own:
             old = self._given.get(thing.key)

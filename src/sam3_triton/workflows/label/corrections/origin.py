@@ -6,7 +6,7 @@ to the pixel. So the base is the one that needs the least work, and any other th
 drawing may be the true one.
 """
 
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -72,16 +72,19 @@ def trace(
     bases: Sequence[Base],
     last: Base | None,
     is_sure: bool,
+    too_new: Collection[Base] = (),
 ) -> Origin:
     """Of equal bases the first, since taking an edit for a later one could hide a conflict.
 
     `last` is the last export of the same line. `is_sure` if more than a file's name says so.
+    A base that is `too_new` by the files' dates is chosen only for shapes that no other has.
     """
     fits, sheets = _fits(witnesses(), bases)
     fits.sort(key=lambda fit: fit.rank)
+    fits = [fit for fit in fits if fit.drawn <= fits[0].drawn]
+    fits.sort(key=lambda fit: fit.base in too_new)
     best = fits[0]
-    fits = [fit for fit in fits if fit.drawn <= best.drawn]
-    if own := next((fit for fit in fits if fit.base == last), None):
+    if own := next((fit for fit in fits if fit.base == last and last not in too_new), None):
         later = [fit for fit in fits if fit.base.time >= own.base.time]
         best = best if best.base.time > own.base.time else own
         fits = later if is_sure else fits

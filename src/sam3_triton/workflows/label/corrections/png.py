@@ -145,7 +145,10 @@ def _classes(picture: Image.Image, count: int) -> Map:
                 )
             values[packed == colour] = owners[0]
     if values.max() > count:
-        raise ValueError(f"the class {values.max()} has no name")
+        raise ValueError(
+            f"the class {values.max()} has no name; keep the file's palette, where greyscale "
+            "changes the numbers. Delete the file to have it written again"
+        )
     return values
 
 

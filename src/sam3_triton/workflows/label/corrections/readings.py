@@ -1,12 +1,15 @@
 """The exports that runs have read, and what each was compared with."""
 
-from dataclasses import asdict, dataclass, field
+import math
+from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from sam3_triton.errors import InvalidInput
+from sam3_triton.workflows.label.corrections.exports import ToolExport
 from sam3_triton.workflows.label.corrections.ledger import EditLedger, Revision
+from sam3_triton.workflows.label.corrections.sheets import Sheet
 from sam3_triton.workflows.label.database import Database
 from sam3_triton.workflows.label.history import History
 
@@ -22,6 +25,8 @@ class ExportReading:
     bases: dict[str, int | str] = field(default_factory=dict)  # by upload: see `Base.key`
     changed: list[str] = field(default_factory=list)  # images
     doubts: list[dict[str, Any]] = field(default_factory=list)  # the other bases that fit it
+    saved: dict[str, float] = field(default_factory=dict)  # by line, where the file says
+    outdated: dict[str, list[str]] = field(default_factory=dict)  # images, by the newer file
 
     def made(self, edit: Revision) -> bool:
         return edit.run in self.runs and edit.line in self._lines
@@ -45,6 +50,9 @@ class Base(NamedTuple):
     def name(self) -> str:
         """As `--made-from` takes it."""
         return self.exports[0].file if self.exports else str(self.run)
+
+    def holds(self, reading: ExportReading) -> bool:
+        return self.run >= reading.runs[0] or reading in self.exports
 
     @property
     def time(self) -> float:
@@ -70,6 +78,30 @@ class Readings:
             known = [ExportReading(**one) for one in stored["read"]]
         self.by_digest = {reading.digest: reading for reading in known}
 
+    def of(self, export: ToolExport) -> ExportReading:
+        """The one that it has had, or else a new one."""
+        path, lines = export.path, {sheet.line for sheet in export.sheets}
+        same = [x for x in self.by_digest.values() if x.digest.partition(" ")[0] == export.digest]
+        own = same
+        if (place := str(path.absolute())) in lines:
+            # Such a file has no ids, so a task that is back in an earlier state gives its bytes.
+            own = [x for x in self.by_digest.values() if place in x.lines]
+            own = own or [x for x in same if Path(x.file).name == path.name]
+        known = ExportReading(f"{export.digest} {len(same)}" if same else export.digest, "", [], [])
+        known = own[-1] if own and own[-1] in same else known
+        saved = {sheet.line: sheet.saved for sheet in export.sheets if sheet.saved} | known.saved
+        return replace(known, file=str(path), lines=sorted({*known.lines, *lines}), saved=saved)
+
+    def newer_of_line(self, sheet: Sheet) -> ExportReading | None:
+        """A later export of the same work, if one has been read."""
+        dates = ((x, x.saved.get(sheet.line, 0)) for x in self.by_digest.values())
+        return next((x for x, saved in dates if saved > sheet.saved > 0), None)
+
+    def newer(self, reading: ExportReading) -> list[ExportReading]:
+        """Those that say they were exported after it."""
+        saved = max(reading.saved.values(), default=math.inf)
+        return [x for x in self.by_digest.values() if max(x.saved.values(), default=0) > saved]
+
     def save(self, reading: ExportReading) -> None:
         self.by_digest[reading.digest] = reading
         read = list(map(asdict, self.by_digest.values()))
@@ -84,7 +116,7 @@ class Readings:
 
     def exports(self, upload: str, but: ExportReading) -> list[Base]:
         """Those that it may continue, oldest first."""
-        bases = (self.base(digest, upload) for digest in self.by_digest)
+        bases = (self.base(digest, upload) for digest, x in self.by_digest.items() if x.bases)
         return [base for base in bases if all(x.digest != but.digest for x in base.exports)]
 
     def find(self, name: str, reading: ExportReading) -> int | str:

@@ -4,6 +4,7 @@ import codecs
 import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from datetime import UTC, datetime
 from typing import NamedTuple
 
 import numpy as np
@@ -34,7 +35,9 @@ class Sheet:
     slack: float = SLACK
     masks_only: bool = False  # so an object with an empty mask was never shown
     derives_boxes: bool = False  # where there is a mask, the box is the tool's work
+    fills_holes: bool = False  # as Datumaro, and so CVAT, does when it makes polygons of a mask
     confirmed: bool = False  # a person has looked at it, even if they changed nothing
+    saved: float = 0  # when the tool says that it was, in seconds since 1970
     from_browser: bool = False  # which was given the file itself to show
     # These three are known where the file is made from one of ours.
     settings: str = ""  # their digest
@@ -47,6 +50,15 @@ def text_of(data: bytes) -> str:
     return data.decode(
         "utf-16" if is_wide else "utf-8-sig", "replace" if is_wide else "surrogateescape"
     )
+
+
+def seconds(date: object) -> float:
+    """Of an ISO date, which is in UTC unless it says otherwise. 0 for anything else."""
+    try:
+        time = datetime.fromisoformat(str(date))
+        return time.replace(tzinfo=time.tzinfo or UTC).timestamp()
+    except ValueError:
+        return 0
 
 
 def check_size(stated: Size | None, size: Size) -> None:
