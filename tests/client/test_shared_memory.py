@@ -3,6 +3,7 @@ import copy
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -128,3 +129,26 @@ def test_it_needs_the_admin_key(server, monkeypatch, tmp_path):
 def test_it_needs_grpc(server):
     with pytest.raises(InvalidInput, match="gRPC port of a server on this machine"):
         Client(server.http, shared_memory=True)
+
+
+@pytest.mark.parametrize("outage", ["late", "no key"])
+def test_a_passing_fault_leaves_no_region_and_does_not_end_the_default(server, monkeypatch, outage):
+    large = np.asarray(Image.open(SCENE).convert("RGB").resize((800, 600)))
+    monkeypatch.setattr(shared_memory, "_LEFT_FREE", 0)
+    monkeypatch.setattr(shared_memory, "_FIRST_FEW", 0)
+    with Client(server.grpc, retries=0) as client:
+        sharing, call = client._shared, client._shared._call
+
+        def answered_too_late(*arguments):
+            call(*arguments)
+            raise sharing.address.late()
+
+        with monkeypatch.context() as patch, suppress(DeadlineExceeded):
+            if outage == "late":
+                patch.setattr(sharing, "_call", answered_too_late)
+            else:
+                patch.setattr(sharing, "_key_file", Path("/absent"))
+            client.segment(large, "circle", use_cache=False)
+        wait_for(lambda: not regions(server), timeout=20)
+        client.segment(large, "circle", use_cache=False)
+        assert len(regions(server)) == 1

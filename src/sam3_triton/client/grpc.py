@@ -1,8 +1,10 @@
 """Triton's gRPC protocol."""
 
 import asyncio
+import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import cache
 from typing import Any, TypeVar
 
 import grpc
@@ -68,6 +70,8 @@ class GrpcTransport(Transport):
             return call.read(self._invoke(self._connection(), call, timeout))
 
     async def run_async(self, call: Call[T], timeout: float) -> T:
+        if not _has_own_aio():
+            return await asyncio.to_thread(self.run, call, timeout)
         stub = self._connection(asyncio.get_running_loop())
         with self._plain_errors():
             return call.read(await self._invoke(stub, call, timeout))
@@ -163,6 +167,16 @@ class GrpcTransport(Transport):
                 return self.address.unreachable(details.rpartition(": ")[2])
             return self.address.unavailable(details)
         return self.address.failed(details)
+
+
+@cache
+def _first_process_with_aio() -> int:
+    return os.getpid()
+
+
+def _has_own_aio() -> bool:
+    """In a fork of a process that has used it, grpc.aio hangs or crashes, even on a new channel."""
+    return _first_process_with_aio() == os.getpid()
 
 
 def _read_outputs(message: bytes | memoryview) -> Arrays:

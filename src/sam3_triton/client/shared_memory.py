@@ -8,7 +8,7 @@ import secrets
 import shutil
 import threading
 import time
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -19,7 +19,15 @@ from tritonclient.grpc import service_pb2
 from sam3_triton.attempts import RegionLost
 from sam3_triton.client.grpc import GrpcTransport
 from sam3_triton.client.transport import Address, Call
-from sam3_triton.errors import AuthenticationError, InvalidInput, Sam3Error, ServerError, SetupError
+from sam3_triton.errors import (
+    AuthenticationError,
+    DeadlineExceeded,
+    InvalidInput,
+    Sam3Error,
+    ServerError,
+    ServerUnavailable,
+    SetupError,
+)
 from sam3_triton.host import keys
 from sam3_triton.protocol import kserve
 from sam3_triton.protocol.claims import Claim
@@ -28,6 +36,7 @@ _SMALLEST = 2**21
 _WORTHWHILE = range(2**20, 2**25)  # bytes: fewer gain nothing, and more would be kept for rare use
 _FIRST_FEW = 2  # images, which do not repay a region
 _LEFT_FREE = 2**30  # of /dev/shm, for the server's own tensors
+_REST_SECONDS = 60.0  # after a server has refused a region
 
 
 class SystemRegion:
@@ -175,10 +184,15 @@ class SharedMemory:
     def _register(self, size: int, gpu: int | None, timeout: float) -> Region:
         size = max(_SMALLEST, 1 << (size - 1).bit_length())
         region = SystemRegion(size) if gpu is None else CudaRegion(size, gpu)
+        with ExitStack() as undo:
+            undo.callback(region.free)
+            claim = Claim(self._port, region.name)  # first: a call that is late may yet register it
+            undo.pop_all()
         try:
             self._call(f"{region.kind}Register", region.registration(), timeout)
         except BaseException as error:
             region.free()
+            claim.release(isinstance(error, AuthenticationError | InvalidInput | ServerError))
             if isinstance(error, AuthenticationError):
                 raise AuthenticationError(
                     f"shared memory needs the server's admin key, and {self._key_file} does not "
@@ -195,7 +209,7 @@ class SharedMemory:
             raise
         region.registered()
         with self._lock:
-            self._all[region] = Claim(self._port, region.name)
+            self._all[region] = claim
         return region
 
     def _discard(self, region: Region) -> None:
@@ -224,23 +238,32 @@ class UnaskedSharedMemory(SharedMemory):
 
     def __init__(self, address: Address, ca_file: Path | None) -> None:
         super().__init__(address, ca_file)
-        self._images, self._works = itertools.count(), True
+        self._images, self._resting_until = itertools.count(), 0.0
 
     def suits(self, image: Any) -> bool:
-        return self._works and image.shape[1] in _WORTHWHILE
+        return image.shape[1] in _WORTHWHILE and time.monotonic() >= self._resting_until
 
     def place(self, image: Any, timeout: float) -> "Lease | None":
-        if self.suits(image) and next(self._images) >= _FIRST_FEW:
-            try:
-                return super().place(image, timeout)
-            except (SetupError, AuthenticationError, OSError, RuntimeError):  # or no home folder
-                self._works = False
-        return None
+        if not self.suits(image) or next(self._images) < _FIRST_FEW:
+            return None
+        try:
+            return super().place(image, timeout)
+        except (DeadlineExceeded, ServerUnavailable):  # the socket would fare no better
+            raise
+        except _NotNow:
+            return None
+        except (SetupError, AuthenticationError, OSError, RuntimeError):  # or no home folder
+            self._resting_until = time.monotonic() + _REST_SECONDS
+            return None
 
     def _register(self, size: int, gpu: int | None, timeout: float) -> Region:
         if not self._key_file.is_file() or shutil.disk_usage("/dev/shm").free < _LEFT_FREE:
-            raise SetupError("it is another's server, or /dev/shm is small")
+            raise _NotNow
         return super()._register(size, gpu, timeout)
+
+
+class _NotNow(Exception):
+    """The server is another's or is down, or /dev/shm is short of room."""
 
 
 @dataclass(frozen=True)

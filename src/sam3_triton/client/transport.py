@@ -1,6 +1,7 @@
 """What gRPC and HTTP have in common: the address, the calls, and the words for their failures."""
 
 import asyncio
+import ctypes
 import os
 import re
 import threading
@@ -10,6 +11,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 from urllib.parse import urlsplit
+from weakref import WeakSet
 
 from sam3_triton.contract import PIPELINE
 from sam3_triton.detections import Detections
@@ -115,6 +117,13 @@ class Transport(ABC):
         # An asyncio connection belongs to its event loop, so each loop gets one.
         self._connections: dict[asyncio.AbstractEventLoop | None, Any] = {}
         self._connecting = threading.Lock()
+        _transports.add(self)
+
+    def leave_to_parent(self) -> None:
+        """After a fork. On a shared socket, one process would read the other's answers."""
+        # Never freed, even at exit: gRPC would wait for threads that the fork does not have.
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._connections))
+        self._connections, self._connecting = {}, threading.Lock()
 
     def ask(self, tensors: Arrays, request_id: str, **more: Any) -> Call[Detections]:
         """The one way in which our own callers ask the model. `tensors` are the compact form's."""
@@ -161,3 +170,15 @@ class Transport(ABC):
                     del self._connections[ended]
                 self._connections[loop] = self._connect(loop is not None)
             return self._connections[loop]
+
+
+_transports: WeakSet[Transport] = WeakSet()
+
+
+def _after_fork() -> None:
+    for transport in _transports:
+        transport.leave_to_parent()
+
+
+if hasattr(os, "register_at_fork"):  # not on Windows
+    os.register_at_fork(after_in_child=_after_fork)
