@@ -4,6 +4,7 @@ import threading
 import time
 from collections.abc import Iterator
 from fractions import Fraction
+from pathlib import Path
 from typing import Any
 
 import av
@@ -11,6 +12,7 @@ import av
 from sam3_triton.errors import InvalidInput, Sam3Error
 from sam3_triton.workflows.video import colour
 from sam3_triton.workflows.video.clock import Clock
+from sam3_triton.workflows.video.losses import LossWatch
 from sam3_triton.workflows.video.source import USUAL_RATE, Frame, Item, Layout, VideoSource
 
 TIMEOUT = 10.0  # seconds that a stream may stay silent
@@ -50,7 +52,9 @@ class FfmpegSource(VideoSource):
         self.joinable = bool(self._container.format.flags & av.format.Flags.ts_discont.value)
         self.is_mp4 = "mp4" in self._container.format.name.split(",")
         self.aspect, self.tick = stream.sample_aspect_ratio, stream.time_base
-        self._stream, self._damaged = stream, 0
+        self._stream = stream
+        is_file = self.repeatable and target.startswith("file:")
+        self._file = Path(target.removeprefix("file:")) if is_file else None
 
     def close(self) -> None:
         self._container.close()
@@ -62,10 +66,15 @@ class FfmpegSource(VideoSource):
         start = None if self.live else Fraction(self._container.start_time or 0, av.time_base)
         clock = Clock(start, 1 / self.rate, self.tick, self.joinable)
         layout, index, end = None, 0, 0.0
+        formats = self._container.format.name.split(",")
+        losses = LossWatch(formats, self.joinable, 1 / self.rate, self._file)
         try:
             for packet in self._container.demux():
                 if packet.pts is not None and packet.time_base:
                     end = max(end, float((packet.pts + (packet.duration or 0)) * packet.time_base))
+                losses.follow(packet)
+                if packet.stream is self._stream and losses.shows_a_loss(packet):
+                    self._note_damage()
                 if packet.stream is self.audio and packet.size:
                     clock.hold(packet)
                 for decoded in self._decode(packet) if packet.stream is self._stream else ():
@@ -77,7 +86,7 @@ class FfmpegSource(VideoSource):
         except av.FFmpegError as error:
             self.faults.append(f"{self.name} broke off after {index} frames: {cause_of(error)}")
         yield from clock.release(everything=True)
-        exact = not _EXACT_LENGTH.isdisjoint(self._container.format.name.split(","))
+        exact = not _EXACT_LENGTH.isdisjoint(formats)
         if exact and self.seconds and end < self.seconds - 0.25 - 2 / self.rate:
             self.faults.append(
                 f"{self.name} is cut short: it ends at {end:.1f} s of {self.seconds:.1f} s"
@@ -88,13 +97,16 @@ class FfmpegSource(VideoSource):
             return []
         try:
             frames = self._stream.decode(packet)
-            damaged = sum(frame.is_corrupt for frame in frames)
         except av.InvalidDataError:
-            frames, damaged = [], 1
-        if damaged and not self.live:  # a stream is joined in mid-picture, and loses packets
-            self._damaged += damaged
-            self.faults[:] = [f"{self.name} has {self._damaged} damaged frames"]
+            self._note_damage()
+            return []
+        if any(frame.is_corrupt for frame in frames):
+            self._note_damage()
         return frames
+
+    def _note_damage(self) -> None:
+        if not self.live:  # a stream is joined in mid-picture, and loses packets
+            self.faults[:] = [f"{self.name} has damaged or missing frames"]
 
 
 def _silence() -> str:
