@@ -19,7 +19,7 @@ _FIGURES = {
     "further_click_ms": ("A further click", " ms"),
     "tracking_speedup_vs_bf16": ("Tracking 1, 4 or 16 objects, at the least", "x"),
     "tracking_fps_with_a_phrase": ("Tracking a phrase and 4 objects", " frames/s"),
-    "extra_for_4k_ms": ("4K JPEG over 1080p", " ms"),
+    "extra_for_4k_ms": ("Extra for a 4K JPEG, over 1080p", " ms"),
     "outside_model_ms": ("Outside the model, with one mask", " ms"),
     "seen_image_one_mask_ms": ("New prompt on a seen image, with one mask", " ms"),
     "boxes_for_80_prompts_ms": ("80 prompts, boxes only", " ms"),
@@ -29,7 +29,7 @@ _FIGURES = {
     "appended_12mp_over_plain": ("12 MP JPEG with a gain map, over a plain one", "x"),
     "motion_12mp_over_plain": ("The same with 3 MB of film appended", "x"),
     "grey_12mp_over_plain": ("The same in grey", "x"),
-    "extra_for_raw_ms": ("Raw 1080p frame over a JPEG", " ms"),
+    "extra_for_raw_ms": ("Extra for a raw 1080p frame, over a JPEG", " ms"),
     "label_jpegs_per_second": ("sam3 label on 1080p JPEGs", " images/s"),
     "label_pngs_per_second": ("The same pictures as PNGs", " images/s"),
     "label_png_over_jpeg": ("The PNGs' rate over the JPEGs'", ""),
@@ -97,4 +97,5 @@ def _tracking(result: dict[str, Any]) -> Iterator[str]:
         ours = result["tracking"][count]
         baseline = f"{theirs[count]['median_ms']:>14.1f}" if theirs else ""
         times = f"{ours['sustained_ms']:>10.1f}{ours['lone_step']['median_ms']:>11.1f}"
-        yield f"{count + ' objects':<30}{times}{baseline}"
+        name = "1 object" if count == "1" else f"{count} objects"
+        yield f"{name:<30}{times}{baseline}"
