@@ -144,7 +144,7 @@ def test_bf16_at_another_size_exports_and_builds(sam3, own_export, tmp_path):
     assert products == {TensorProto.BFLOAT16}
 
     said = sam3("segment", SCENE, "--prompt", "ring", "--checkpoint", own_export, status=1).err
-    assert "decoder came from another checkpoint or size" in said
+    assert " decoder, " in said and "came from another checkpoint or size" in said
 
     manifest = json.loads((own_export / "sam3-export.json").read_text())
     manifest["graphs"] = {VISION: manifest["graphs"][VISION]}
