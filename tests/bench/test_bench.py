@@ -229,7 +229,7 @@ def test_the_table_of_a_running_server(server, monkeypatch, short_streams, small
     done = sam3("bench", "--url", server.grpc, "--image", SCENE, *flags)
     for row in ("torch runtime", "Throughput", "further prompt", "already seen", "4K JPEG"):
         assert row in done.out
-    for row in ("Outside the model", "seen image", "boxes only", "gain map", "film", "Raw 1080p"):
+    for row in ("Outside the model", "seen image", "boxes only", "gain map", "film", "raw 1080p"):
         assert row in done.out
     for row in ("sam3 label", "as PNGs", "to JSON Lines", "marked MP4"):
         assert row in done.out
