@@ -109,3 +109,16 @@ def test_an_export_does_not_reach_a_new_picture_of_the_same_name(label, task, fa
         path.write_bytes(data)
     label()
     assert not task.differs_from(out), "its edit has waited for the picture"
+
+
+@pytest.mark.parametrize("days", [(None, None), (1, 5)], ids=["undated", "dated"])
+def test_an_export_that_only_undoes_may_be_older_unless_dated(label, task, out, days):
+    task.draw("a", HERE)
+    less = task.export("less.zip", day=days[1])
+    del task["c"][0]
+    label(corrections=task.export("more.zip", day=days[0]))
+    (export,) = label(corrections=less).exports
+    assert task.differs_from(out) == ["c.png"]
+    assert [doubt["made_from"] for doubt in export["doubts"]] == ([] if days[0] else ["1"])
+    label(corrections=less, made_from=1)
+    assert not task.differs_from(out)

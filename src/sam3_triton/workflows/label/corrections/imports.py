@@ -171,8 +171,9 @@ class Imports:
         if bases[1:]:
             is_sure = sheet.line != str(export.path.absolute())
             too_new = [base for base in bases if any(map(base.holds, newer))]
+            undated = [x for x in exports if not reading.follows(x.exports[0]) and x not in too_new]
             witnesses = partial(self._witnesses, due, reading)
-            base, rivals = origin.trace(witnesses, bases, last, is_sure, too_new)
+            base, rivals = origin.trace(witnesses, bases, last, is_sure, too_new, undated)
         reading.bases[sheet.upload] = base.key if base else 0
         titles = {one.entry.id: one.entry.title for one in due}
         reading.doubts += (

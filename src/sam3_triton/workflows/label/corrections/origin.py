@@ -30,6 +30,7 @@ class _Fit:
     drawn: int = 0
     easy: int = 0  # deleted or relabelled
     undone: int = 0  # put back as they were before the earlier export
+    fresh: int = 0  # changed, and not only back to how they were before the earlier export
     held: int = 0  # that were drawn in the earlier export
     repeated: int = 0  # that had been deleted already
     kept: int = 0
@@ -52,6 +53,7 @@ class _Fit:
         self.drawn += len(found.shaped) - undone + (not witness.may_be(start))
         self.easy += found.changes - len(found.shaped)
         self.undone += undone
+        self.fresh += len(found.changed & before.changed)
         self.held += len(before.shaped - found.shaped)
         self.repeated += len(start.rejected - {thing.key for thing in found.own})
         self.kept += len(witness.drawn) - len(found.shaped)
@@ -72,22 +74,28 @@ def trace(
     bases: Sequence[Base],
     last: Base | None,
     is_sure: bool,
-    too_new: Collection[Base] = (),
+    too_new: Collection[Base],
+    undated: Collection[Base],
 ) -> Origin:
     """Of equal bases the first, since taking an edit for a later one could hide a conflict.
 
     `last` is the last export of the same line. `is_sure` if more than a file's name says so.
-    A base that is `too_new` by the files' dates is chosen only for shapes that no other has.
+    A base that is `too_new` by the files' dates is chosen only for shapes that no other has. The
+    `undated` exports may be newer too.
     """
-    fits, sheets = _fits(witnesses(), bases)
-    fits.sort(key=lambda fit: fit.rank)
-    fits = [fit for fit in fits if fit.drawn <= fits[0].drawn]
+    tried, sheets = _fits(witnesses(), bases)
+    tried.sort(key=lambda fit: fit.rank)
+    fits = [fit for fit in tried if fit.drawn <= tried[0].drawn]
     fits.sort(key=lambda fit: fit.base in too_new)
     best = fits[0]
     if own := next((fit for fit in fits if fit.base == last and last not in too_new), None):
         later = [fit for fit in fits if fit.base.time >= own.base.time]
         best = best if best.base.time > own.base.time else own
         fits = later if is_sure else fits
+    # An export that only takes back another's edits looks like an older one of its task.
+    undone = (x for x in fits if x.base in undated and not (x.fresh or x.drawn))
+    starts = {Base(x.base.run) for x in undone if x.effects and x.effects == best.effects}
+    fits += [fit for fit in tried if fit.base in starts]
     objects = sum(count for _, count, _ in sheets)
     is_told = any(told for _, _, told in sheets)
     is_traced = bool(is_told or best.base.exports or best.kept > _LEAST_KEPT * objects)

@@ -31,6 +31,10 @@ class ExportReading:
     def made(self, edit: Revision) -> bool:
         return edit.run in self.runs and edit.line in self._lines
 
+    def follows(self, other: "ExportReading") -> bool:
+        """Whether their dates say that it was exported later."""
+        return max(self.saved.values(), default=0) > max(other.saved.values(), default=math.inf)
+
     @cached_property
     def _lines(self) -> set[str]:
         return set(self.lines)
@@ -98,9 +102,7 @@ class Readings:
         return next((x for x, saved in dates if saved > sheet.saved > 0), None)
 
     def newer(self, reading: ExportReading) -> list[ExportReading]:
-        """Those that say they were exported after it."""
-        saved = max(reading.saved.values(), default=math.inf)
-        return [x for x in self.by_digest.values() if max(x.saved.values(), default=0) > saved]
+        return [other for other in self.by_digest.values() if other.follows(reading)]
 
     def save(self, reading: ExportReading) -> None:
         self.by_digest[reading.digest] = reading

@@ -25,13 +25,17 @@ class Start(NamedTuple):
 
 
 class Difference(NamedTuple):
-    changes: int  # objects
+    changed: set[int]  # the objects' keys
     shaped: set[int]  # the rows of the sheet whose shapes were not given
     recipe: LabelRecipe
     given: list[Thing]
     own: list[Thing]  # the sheet's
     frozen: set[int]  # the classes that it settles
     unoffered: list[Thing]  # the objects of the other classes
+
+    @property
+    def changes(self) -> int:
+        return len(self.changed)
 
 
 @dataclass(eq=False)
@@ -117,7 +121,7 @@ class Comparison:
         gone, _ = placed(earlier.rejected if earlier else (), recipe, self.history.lineage)
         own, shaped = self._reading.against(given, kind_of, [x._replace(source="") for x in gone])
         changed = {thing.key for thing in set(given) ^ set(own)}
-        return Difference(len(changed), shaped, recipe, given, own, shown, others)
+        return Difference(changed, shaped, recipe, given, own, shown, others)
 
     def _offered(self, recipe: LabelRecipe) -> set[int]:
         sheet = self.sheet
