@@ -5,7 +5,7 @@ from copy import deepcopy
 
 import pytest
 from PIL import Image
-from support.labels import Task, labels, objects, read
+from support.labels import Task, editing, labels, objects, read
 
 from sam3_triton.workflows.label.summary import describe_doubts
 
@@ -73,6 +73,12 @@ def test_another_persons_older_export_is_merged(label, task, out):
     assert not other.differs_from(out)
 
 
+def refill(folder, names="abcd"):
+    for path in (folder / f"{name}.png" for name in names):
+        with Image.open(path) as picture:
+            picture.rotate(180).save(path)
+
+
 def swap(folder):
     for old, new in ("ax", "ca", "xc"):
         (folder / f"{old}.png").rename(folder / f"{new}.png")
@@ -98,9 +104,7 @@ def test_an_export_follows_its_pictures_to_their_new_names(label, task, faded, o
 def test_an_export_does_not_reach_a_new_picture_of_the_same_name(label, task, faded, out, names):
     task.draw("a", HERE)
     earlier = {path: path.read_bytes() for path in faded.iterdir()}
-    for path in (faded / f"{name}.png" for name in names):
-        with Image.open(path) as picture:
-            picture.rotate(180).save(path)
+    refill(faded, names)
     label()
     before = objects(out)
     label(corrections=task.export("export.json"))
@@ -122,3 +126,78 @@ def test_an_export_that_only_undoes_may_be_older_unless_dated(label, task, out, 
     assert [doubt["made_from"] for doubt in export["doubts"]] == ([] if days[0] else ["1"])
     label(corrections=less, made_from=1)
     assert not task.differs_from(out)
+
+
+@pytest.mark.parametrize("option", ["prune", "restart"])
+def test_an_export_of_forgotten_pictures_does_not_reach_their_namesakes(
+    label, task, faded, out, option
+):
+    del task["c"][0]
+    refill(faded)
+    label()
+    label(**{option: True})
+    before = objects(out)
+    summary = label(corrections=task.export("late.json"))
+    assert objects(out) == before and len(summary.unread_edits) == 4
+    assert all("pruned or discarded" in reason for reason in summary.unread_edits.values())
+    task = Task(out)
+    del task["c"][0]
+    assert not (label(corrections=task.export("new.json")).unread_edits or task.differs_from(out))
+    task.images = {"d.png": []}
+    task.draw("d", HERE)
+    (reason,) = label(corrections=(drawn := task.export("drawn.json"))).unread_edits.values()
+    label(corrections=drawn, made_from=int(reason.rpartition(" ")[2]))
+    assert [a["bbox"] for a in objects(out)["d.png"]] == [HERE]
+
+
+def test_former_names_outlive_a_restart(label, task, faded, out):
+    del task["c"][0]
+    swap(faded)
+    label(restart=True)
+    for _ in range(2):
+        assert not label(corrections=task.export("late.json")).unread_edits
+        assert [len(own) for own in objects(out).values()] == [5, 2, 2, 5]
+        label(restart=True)
+
+
+def test_an_export_finds_the_copies_that_a_refill_has_left(label, faded, out):
+    label(copy_images=True)
+    task = Task(out)
+    del task["c"][0]
+    refill(faded)
+    summary = label(copy_images=True, corrections=task.export("late.json"))
+    assert summary.exports[0]["changed"] == ["the earlier c.png"] and not summary.unread_edits
+    assert len(labels(out, "c.png")) == 5
+
+
+def test_an_emptied_image_that_was_retouched_is_asked_about(label, task, faded):
+    task["c"].clear()
+    refill(faded, "c")
+    (reason,) = label(corrections=task.export("late.json")).unread_edits.values()
+    assert "several pictures" in reason
+
+
+@pytest.mark.parametrize("change", [swap, refill])
+def test_our_coco_file_saved_from_an_old_copy_keeps_its_pictures(label, faded, out, save, change):
+    label()
+    held = save("held.json", read(out / "annotations.json"))
+    change(faded)
+    label()
+    before = objects(out)
+    with editing(held, out / "annotations.json") as coco:
+        del coco["annotations"][0]  # of the first a.png
+    assert not label().excluded
+    assert objects(out) == before | ({"c.png": before["c.png"][1:]} if change is swap else {})
+
+
+def test_an_old_copy_of_our_coco_file_undoes_no_edit_made_in_it_since(label, out, save, caplog):
+    label()
+    held = save("held.json", read(out / "annotations.json"))
+    with editing(out / "annotations.json") as coco:
+        del coco["annotations"][-1]
+    label()
+    with editing(held, out / "annotations.json") as coco:
+        del coco["annotations"][0]
+    label()
+    assert [len(own) for own in objects(out).values()] == [1, 2, 6, 4]
+    assert "lacks the corrections of d.png" in caplog.text

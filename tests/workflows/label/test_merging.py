@@ -1,7 +1,7 @@
 """Merging classes leaves a corrected image with each of its objects, once."""
 
 import pytest
-from support.labels import editing, labels, objects, yolo_file
+from support.labels import Task, editing, labels, objects, yolo_file
 
 BOTH = ["ring", "circle"]
 
@@ -63,3 +63,41 @@ def test_an_object_that_both_classes_had_counts_once_and_is_deleted_once(label, 
     for classes in (merged, apart):
         label(classes)
         assert not labels(out, "c.png")
+
+
+WITH_COLOURS = [*BOTH, *(f"{x} circle" for x in ("red", "green", "blue", "yellow"))]
+
+
+@pytest.mark.parametrize("name", ["round", "ring"])
+def test_a_split_sorts_out_what_a_dropped_phrase_found(label, out, name):
+    label({name: WITH_COLOURS}, format="yolo")
+    with editing(yolo_file(out, "c")) as lines:
+        lines.append("0 0.2 0.9 0.1 0.1")  # where no phrase finds anything
+    summary = label()
+    assert labels(out, "c.png") == ["circle"] * 3 + ["ring"] * (4 if name == "ring" else 3)
+    assert summary.objects_without_class == ({} if name == "ring" else {"round": 1})
+    with editing(out / "annotations.json") as coco:
+        for annotation in coco["annotations"]:
+            annotation["bbox"][0] += 40
+    label()
+    assert labels(out, "c.png").count("circle") == 3, "also once they are moved off those places"
+
+
+def test_a_late_export_meets_its_objects_under_other_phrases(label, task, out):
+    task["c"][-1]["bbox"][2] += 4
+    merged = {"round": WITH_COLOURS}
+    label(merged, format="yolo")
+    yolo_file(out, "c").write_text("")
+    label(merged)
+    label(merged, corrections=task.export("late.json"))
+    assert len(labels(out, "c.png")) == 1
+
+
+def test_an_export_keeps_the_classes_that_were_merged_while_it_was_out(label, out):
+    label()
+    task = Task(out)
+    task["c"][0]["category_id"] = 3 - task["c"][0]["category_id"]
+    label({"round": BOTH})
+    label({"round": BOTH}, corrections=task.export("late.json"))
+    label()
+    assert not task.differs_from(out)

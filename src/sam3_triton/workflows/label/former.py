@@ -12,9 +12,10 @@ VERSION = 1
 
 class FormerPath(NamedTuple):
     path: str  # of the file, or of a copy within its folder
-    image: int
+    image: int  # its id then, which a restart may have given to another
     version: str
-    until: int  # the run that found the picture renamed, changed or replaced
+    page: int
+    until: int  # the run that found the picture renamed or replaced, or forgot it
 
 
 def paths(store: Store) -> list[FormerPath]:
@@ -25,13 +26,19 @@ def paths(store: Store) -> list[FormerPath]:
 
 
 def note(store: Store, entries: Iterable[Entry]) -> None:
-    """Before they lose their names, or their pictures."""
-    new: list[FormerPath] = []
-    for entry in entries:
+    """Before they lose their names or their pictures, or are forgotten."""
+    if not (labelled := [entry for entry in entries if entry.version]):
+        return
+    known = paths(store)
+    ended = {(x.path, x.version, x.page) for x in known}
+    for entry in labelled:
         copies = (file for file in store.written.files(entry.id) if file.kind in layout.COPIES)
         own = {file.path.partition("/")[2] for file in copies}
         own |= set() if entry.page or layout.is_video(entry.name) else {entry.name}
-        if entry.version:
-            new += (FormerPath(x, entry.id, entry.version, store.written.run) for x in sorted(own))
-    if new:
-        store.database.set_fact("former", {"version": VERSION, "paths": paths(store) + new})
+        picture = (entry.version or "", entry.page)
+        known += (
+            FormerPath(path, entry.id, *picture, store.written.run)
+            for path in sorted(own)
+            if entry.stamp or (path, *picture) not in ended
+        )
+    store.database.set_fact("former", {"version": VERSION, "paths": known})

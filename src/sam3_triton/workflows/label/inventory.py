@@ -97,6 +97,7 @@ class Inventory:
         """Forget everything. A copy that is all that is left of its image is set aside."""
         pairs = match(self.entries, found).items()
         safe = {e for s, e in pairs if e.is_same_picture(s) and e.content == e.version}
+        former.note(self.store, (entry for entry in self.entries if not entry.stamp))
         for entry in self.entries:
             if entry not in safe:
                 self.store.written.retire(entry.id, layout.KINDS)
@@ -139,6 +140,7 @@ class Inventory:
             if not entry.stamp
             and not any(str(path) in unreadable for path in (entry.name, *Path(entry.name).parents))
         ]
+        former.note(self.store, gone)
         self._forget(gone)
         return len(gone)
 

@@ -1,14 +1,16 @@
 """An image's labels in one run: a person's corrections, and the model's objects for the rest."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import combinations
 
+import numpy as np
 import xxhash
 
-from sam3_triton.detections import Detections
+from sam3_triton.detections import Detections, box_iou
+from sam3_triton.masks.doubles import SAME_OBJECT_IOU
 from sam3_triton.workflows.label import things
 from sam3_triton.workflows.label.candidates import KeptAnswer
 from sam3_triton.workflows.label.lineage import Lineage
@@ -49,7 +51,8 @@ class Labelled:
         if correction is None:
             return cls(recipe, size, recipe.choose(answer, (), candidates), candidates, answer)
         hidden = merged_away(correction, recipe, lineage, size)
-        kept, waiting = placed((x for x in correction.things if x not in hidden), recipe, lineage)
+        shown = (thing for thing in correction.things if thing not in hidden)
+        kept, waiting = placed(_sorted_out(shown, candidates, recipe, lineage), recipe, lineage)
         unseen = lineage.unseen(frozenset(correction.frozen), recipe.kinds)
         closed = recipe.phrases.keys() - unseen.apart - unseen.wider
         frozen = set(recipe.kinds) - {recipe.phrases[x].kind for x in unseen.apart | unseen.wider}
@@ -109,6 +112,19 @@ def merged_away(
                 once = things.without_doubles(both, size, [thing.kind for thing in both])
                 hidden |= set(both) - set(once)
     return hidden
+
+
+def _sorted_out(
+    corrected: Iterable[Thing], candidates: list[Thing], recipe: LabelRecipe, lineage: Lineage
+) -> Iterator[Thing]:
+    """An object of a class that was split goes to the part whose phrase finds it best."""
+    for thing in corrected:
+        if len(parts := lineage.parts(thing, recipe.kinds)) > 1:
+            own = [candidate for candidate in candidates if candidate.kind in parts]
+            overlaps = box_iou(things.boxes_of([thing]), things.boxes_of(own))[0]
+            for row in np.flatnonzero(overlaps >= SAME_OBJECT_IOU)[:1]:
+                thing = thing._replace(kind=own[row].kind, phrase=own[row].phrase)
+        yield thing
 
 
 def _besides(

@@ -76,6 +76,14 @@ class Lineage:
         heirs = self._heirs(thing.kind, among)
         return heirs[0] if len(heirs) == 1 else None
 
+    def parts(self, thing: Thing, among: Kinds) -> set[int]:
+        """The classes that it may be of: several if its own was split, and its phrase is gone."""
+        if thing.phrase in self._phrases(among):
+            return {kind for kind in among if thing.phrase in self.definitions[kind].phrases}
+        phrases = self.definitions[thing.kind].phrases
+        sharing = {kind for kind in among if self.definitions[kind].phrases & phrases}
+        return sharing.union(self._heirs(thing.kind, among))
+
     def were_apart(self, first: int, second: int) -> bool:
         """Whether some run had them as two classes."""
         heirs = ((self._heirs(first, kinds), self._heirs(second, kinds)) for kinds in self._lists)

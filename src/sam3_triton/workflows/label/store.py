@@ -103,7 +103,7 @@ class Store:
                 self._shelve(entry)
             for table in ("answers", "images", "numbers", "traces"):
                 self.database.ask(f"DELETE FROM {table}")
-            kept = "'classes', 'folder', 'every', 'exports'"
+            kept = "'classes', 'folder', 'every', 'exports', 'former'"
             self.database.ask(f"DELETE FROM facts WHERE key NOT IN ({kept})")
             self.database.ask("DELETE FROM sqlite_sequence WHERE name = 'images'")
         self._results.truncate(0)
@@ -167,6 +167,10 @@ class Store:
             data = os.pread(self._results.fileno(), length, start)
             if zlib.crc32(data) == checksum:
                 yield run, data
+
+    def has_answer(self, image: int, version: str) -> bool:
+        query = "SELECT 1 FROM answers WHERE image = ? AND version = ? LIMIT 1"
+        return bool(self.database.ask(query, image, version))
 
     def put(self, entry: Entry, asker: str, answer: bytes) -> None:
         with self._seeking:

@@ -61,6 +61,7 @@ def read(raw: Any, source: str, line: str, names: list[str] | None = None) -> li
                 confirmed=tool == _STUDIO and bool(objects[key]),
                 from_browser=tool == _STUDIO,
                 settings=settings,
+                image=key if settings else 0,
                 was_corrected=bool(image.get("corrected")) if settings else None,
             )
             for key, image in images.items()

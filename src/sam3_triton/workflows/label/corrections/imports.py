@@ -18,7 +18,7 @@ from sam3_triton.workflows.label.corrections.conflicts import open_conflicts
 from sam3_triton.workflows.label.corrections.exports import ToolExport
 from sam3_triton.workflows.label.corrections.intake import FAULTS, EditIntake
 from sam3_triton.workflows.label.corrections.ledger import Revision, mark_of
-from sam3_triton.workflows.label.corrections.pictures import SheetPictures
+from sam3_triton.workflows.label.corrections.pictures import OtherPicture, SheetPictures
 from sam3_triton.workflows.label.corrections.readings import Base, ExportReading, Readings
 from sam3_triton.workflows.label.corrections.sheets import Sheet
 from sam3_triton.workflows.label.corrections.starts import Comparison
@@ -35,6 +35,11 @@ class _Due(NamedTuple):
     version: str
     sheet: Sheet
     mark: str
+
+    @property
+    def title(self) -> str:
+        is_todays = self.entry.stamp and self.version == self.entry.content
+        return self.entry.title if is_todays else f"the earlier {self.entry.title}"
 
 
 class Imports:
@@ -59,7 +64,7 @@ class Imports:
         readings, run = self._readings, self._history.run
         told = None if made_from is None else readings.find(made_from, reading)
         with self._store.database.transaction():
-            due = list(self._matched(export, reading))
+            due = list(self._matched(export, reading, told))
             if told is not None and (reading.outdated or set(reading.bases.values()) != {told}):
                 due, reading.outdated = self._taken_back(reading, due, told), {}
                 reading.bases = {one.sheet.upload: told for one in due} or {"": told}
@@ -92,7 +97,9 @@ class Imports:
                 self._leave_to(newer, reading, one)
             else:
                 uploads[one.sheet.upload].append(one)
+        # Label Studio's JSON continues no other file, and each of its sheets has its own date.
         newer_ones = self._readings.newer(reading) if by_date else []
+        newer_ones = [x for x in newer_ones if not x.lines[0].startswith(label_studio.LINE)]
         bases = {key: self._base(export, reading, own, newer_ones) for key, own in uploads.items()}
         for one in (one for own in uploads.values() for one in own):
             (entry, version, sheet, mark), base = one, bases[one.sheet.upload]
@@ -107,7 +114,7 @@ class Imports:
                 if sheet.only_used:
                     unoffered.update(history.lineage.name(x.kind) for x in taken.unoffered)
                 if taken.is_stored:
-                    changed[entry.title] = None
+                    changed[one.title] = None
                 self._ledger.see(mark)
             except FAULTS as error:
                 self._intake.pass_over(f"{source}: {sheet.name}", error)
@@ -125,7 +132,7 @@ class Imports:
             )
 
     def _leave_to(self, newer: ExportReading, reading: ExportReading, one: _Due) -> None:
-        reading.outdated.setdefault(newer.file, []).append(one.entry.title)
+        reading.outdated.setdefault(newer.file, []).append(one.title)
         self._ledger.see(one.mark)
 
     def _base(
@@ -215,7 +222,7 @@ class Imports:
                 if len({witness.effect(witness.against(start)) for start in starts}) > 1:
                     reason = "it has been edited since this file was read, so it stays as it is"
                     self._intake.pass_over(f"{reading.file}: {sheet.name}", reason)
-        undone = {one.entry.title for one in again}
+        undone = {one.title for one in again}
         reading.changed = [title for title in reading.changed if title not in undone]
         return again
 
@@ -228,8 +235,12 @@ class Imports:
         base = self._readings.base(told, one.sheet.upload)
         return all(x.may_be(x.start_of(base)) for x in self._witnesses([one], reading))
 
-    def _matched(self, export: ToolExport, reading: ExportReading) -> Iterator[_Due]:
-        pictures, matched = SheetPictures(self._intake, export), 0
+    def _matched(
+        self, export: ToolExport, reading: ExportReading, told: int | str | None
+    ) -> Iterator[_Due]:
+        listed, matched = (self._store.database.fact("listed") or {}).get("images", {}), 0
+        run = None if told is None else self._readings.base(told, "").run
+        pictures = SheetPictures(self._intake, str(export.path), export.sheets, listed, run=run)
         for number, sheet in enumerate(export.sheets):
             try:
                 entry, version = pictures.find(sheet)
@@ -238,6 +249,7 @@ class Imports:
                 sheet = replace(sheet, upload=sheet.upload.removeprefix(str(export.path)))
                 yield _Due(entry, version, sheet, mark_of(reading.digest, number, version))
             except FAULTS as error:
+                matched += isinstance(error, OtherPicture)
                 self._intake.pass_over(f"{export.path}: {sheet.name}", error)
         if not matched:
             raise InvalidInput(

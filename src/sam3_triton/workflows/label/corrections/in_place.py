@@ -1,5 +1,6 @@
 """Reading what people have changed in the files that a run wrote."""
 
+import logging
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -11,11 +12,19 @@ from sam3_triton.workflows.classes.tree import read_tree
 from sam3_triton.workflows.label import formats, layout
 from sam3_triton.workflows.label.corrections import coco, png, yolo
 from sam3_triton.workflows.label.corrections.exports import parse_json
-from sam3_triton.workflows.label.corrections.intake import FAULTS, EditIntake
-from sam3_triton.workflows.label.corrections.names import Names
+from sam3_triton.workflows.label.corrections.intake import FAULTS, EditIntake, Taken
+from sam3_triton.workflows.label.corrections.pictures import SheetPictures
 from sam3_triton.workflows.label.corrections.sheets import Sheet
 from sam3_triton.workflows.label.store import Entry
+from sam3_triton.workflows.label.summary import some_of
 from sam3_triton.workflows.label.written import File, checksum
+
+log = logging.getLogger(__name__)
+
+_STALE = (
+    "Warning: %s was saved from a copy that lacks the corrections of %s. They are kept: to drop "
+    "them, delete their lines in corrected.txt."
+)
 
 
 class InPlace:
@@ -122,28 +131,32 @@ class InPlace:
             return
         listing = self._store.database.fact("listed") or {}
         listed = listing["images"] if listing.get("run") in file.runs else {}
-        names = Names(list(self._entries.values()), self._written)
+        pictures = SheetPictures(intake, file.path, sheets, listed, in_place=True)
+        splits = {image: was for image, _, was in listed.values()}
         split, met, faults = file.path.removesuffix(".json"), set(), len(intake.unread)
-        is_edit = coco.has_more(raw, classes)
+        is_edit, stale = coco.has_more(raw, classes), []
         for sheet in sheets:
             try:
-                image, version, was = listed.get(sheet.name, (0, "", split))
-                if not (entry := self._entries.get(image)):
-                    entry = names.find(sheet.name)
-                    version, was = entry.version or entry.content, entry.split
+                entry, version = pictures.find(sheet)
+                was = splits.get(entry.id, entry.split)
                 met.add(entry.id)
                 if split in layout.SPLITS and was != split:
                     entry.split, entry.pinned, is_edit = split, True, True
                     entry.excluded = entry.excluded and entry.id not in self._dropped
                     self._moved.add(entry.id)
                     self._store.save(entry)
-                is_edit |= intake.take(entry, version, sheet, file.path, file.runs).is_edit
+                taken = intake.take(entry, version, sheet, file.path, file.runs)
+                is_edit |= taken.is_edit
+                if sheet.was_corrected is False and self._lacks_corrections(entry, version, taken):
+                    stale.append(entry.title)
             except FAULTS as error:
                 intake.pass_over(f"{file.path}: {sheet.name}", error)
+        if stale:
+            log.warning(_STALE, file.path, some_of(stale))
         is_sound = faults == len(intake.unread)
         given = {image for image, _, was in listed.values() if split in ("annotations", was)}
         # A tool may have saved an earlier version, which never had the images that are missing.
-        is_current = coco.images_written(raw) in (None, len(given))
+        is_current = coco.images_written(raw) in (None, len(given)) and met <= splits.keys()
         for image in given - met & self._entries.keys():
             is_edit = True
             if is_sound and is_current and met and image not in self._moved:
@@ -151,6 +164,13 @@ class InPlace:
                 self._dropped.add(image)
                 self._store.save(self._entries[image])
         self._mark(file, data, is_edit or not is_sound)
+
+    def _lacks_corrections(self, entry: Entry, version: str, taken: Taken) -> bool:
+        if taken.is_edit or not (known := self._intake.ledger.correction(entry.id, version)):
+            return False
+        own = {(x.key, x.source) for x in taken.own.things}
+        is_short = any((x.key, x.source) not in own for x in known.things if x.source)
+        return is_short or any((x.key, "") in own for x in known.rejected)
 
     def _mark(self, file: File, data: bytes, is_edit: bool) -> None:
         """A file that was only saved again is still ours to replace."""

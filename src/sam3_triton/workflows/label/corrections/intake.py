@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from functools import cache, partial
+from functools import cache
 from typing import NamedTuple
 
 from sam3_triton.workflows.label.corrections.conflicts import described, open_conflicts
@@ -15,7 +15,6 @@ from sam3_triton.workflows.label.corrections.starts import Comparison, Differenc
 from sam3_triton.workflows.label.history import History
 from sam3_triton.workflows.label.inventory import Inventory
 from sam3_triton.workflows.label.labelled import Labelled, merged_away
-from sam3_triton.workflows.label.recipe import LabelRecipe
 from sam3_triton.workflows.label.store import Entry
 from sam3_triton.workflows.label.things import Thing
 from sam3_triton.workflows.shapes import Size
@@ -106,7 +105,7 @@ class EditIntake:
             return taken
 
         hidden = merged_away(earlier, recipe, history.lineage, size) if earlier else set()
-        merge = Merge(given, hidden, partial(self._place, recipe), size[1])
+        merge = Merge(given, hidden, history.lineage, recipe.kinds, size[1])
         result = merge.apply(earlier, own, frozen, source)
         conflicts = [described(conflict, history) for conflict in merge.conflicts]
         if edits and (edits[-1].run == history.run or not changes):
@@ -142,7 +141,3 @@ class EditIntake:
         then = next((edit.result for edit in reversed(edits) if edit.run <= run), None)
         is_of_then = sheet.settings in ("", self.history.recipe_of(run).digest)
         return not is_of_then or (then is not None and sheet.was_corrected is False)
-
-    def _place(self, recipe: LabelRecipe, thing: Thing) -> int:
-        kind = self.history.lineage.place(thing, recipe.kinds)
-        return thing.kind if kind is None else kind

@@ -1,6 +1,6 @@
 """One more edit of an image, joined object by object with those before it."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from typing import NamedTuple
 
 import numpy as np
@@ -9,6 +9,7 @@ from sam3_triton.detections import box_iou
 from sam3_triton.workflows.label import things
 from sam3_triton.workflows.label.corrections.compare import is_alike, is_close
 from sam3_triton.workflows.label.labelled import Correction
+from sam3_triton.workflows.label.lineage import Kinds, Lineage
 from sam3_triton.workflows.label.things import Thing
 
 _SAME_OBJECT_IOU = 0.6  # of boxes
@@ -23,15 +24,15 @@ class Conflict(NamedTuple):
 
 class Merge:
     def __init__(
-        self, given: list[Thing], hidden: set[Thing], place: Callable[[Thing], int], height: int
+        self, given: list[Thing], hidden: set[Thing], lineage: Lineage, kinds: Kinds, height: int
     ) -> None:
-        """`given` is what the person started from, and `place` gives a class in their terms.
+        """`given` is what the person started from, under these `kinds`.
 
         `hidden` are the doubles that a merging of classes kept from them.
         """
         self._given = {thing.key: thing for thing in given}
         self._hidden = [thing for thing in hidden if thing.key not in self._given]
-        self._place, self._height = place, height
+        self._lineage, self._kinds, self._height = lineage, kinds, height
         self.conflicts: list[Conflict] = []
 
     def apply(
@@ -39,7 +40,7 @@ class Merge:
     ) -> Correction:
         """`own` is what they made of it. What they left alone follows the earlier edits."""
         earlier = earlier or Correction([], [])
-        kept = {thing.key: thing for thing in earlier.things}
+        kept = {thing.key: self._as_shown(thing) for thing in earlier.things}
         rejected = {thing.key: thing for thing in earlier.rejected}
         own_keys = {thing.key for thing in own}
         for edited in set(self._given.values()) - set(own):
@@ -71,11 +72,26 @@ class Merge:
         both = sorted({*earlier.frozen, *frozen})
         return Correction(things.best_first(kept.values()), both, list(rejected.values()))
 
+    def _place(self, thing: Thing) -> int:
+        """Its class in the person's terms."""
+        kind = self._lineage.place(thing, self._kinds)
+        return thing.kind if kind is None else kind
+
+    def _as_shown(self, thing: Thing) -> Thing:
+        """Of a class that was split, it stays in the part where the person has now seen it."""
+        shown = self._given.get(thing.key)
+        if shown and shown.source == thing.source and len(self._parts(thing)) > 1:
+            return thing._replace(kind=shown.kind, phrase=shown.phrase)
+        return thing
+
+    def _parts(self, thing: Thing) -> set[int]:
+        return self._lineage.parts(thing, self._kinds) or {thing.kind}
+
     def _twin(self, thing: Thing, others: list[Thing], is_new: bool = False) -> Thing | None:
         """It is taken out of `others`. Two people may have drawn one object as two classes."""
         overlaps = box_iou(np.array([thing.box]), things.boxes_of(others))[0]
         for row in np.argsort(-overlaps)[: (overlaps >= _SAME_OBJECT_IOU).sum()].tolist():
-            if self._place(others[row]) == thing.kind or (is_new and others[row].source):
+            if thing.kind in self._parts(others[row]) or (is_new and others[row].source):
                 return others.pop(row)
         return None
 

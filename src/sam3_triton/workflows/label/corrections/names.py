@@ -38,7 +38,7 @@ class Names:
             for file in written.files()
             if file.kind in layout.COPIES and file.image in by_id
         ]
-        paths += [(one.path, one) for one in former if one.image in by_id]
+        paths += [(one.path, one) for one in former]
         self._exact: dict[str, set[Holder]] = defaultdict(set)
         self._by_end: dict[str, list[tuple[Parts, Holder]]] = defaultdict(list)
         self._by_picture: dict[str, list[Entry]] = defaultdict(list)
@@ -50,7 +50,11 @@ class Names:
 
     def find(self, name: str, picture: str = "") -> Entry:
         """Raises a ValueError unless it can be only one."""
-        found = {x for x in self._holders(name) if isinstance(x, Entry)}
+        holders = self._holders(name)
+        found = {x for x in holders if isinstance(x, Entry)}
+        # One that has lost the name may still have a copy of that name.
+        earlier = {(x.image, x.version) for x in holders if isinstance(x, FormerPath)}
+        found = {x for x in found if (x.id, x.version) not in earlier} or found
         if picture:  # which also finds it under a new name
             twins = set(self._by_picture.get(picture, ()))
             if not (found := found & twins or twins):

@@ -34,7 +34,7 @@ class _Fit:
     held: int = 0  # that were drawn in the earlier export
     repeated: int = 0  # that had been deleted already
     kept: int = 0
-    lacks_class: bool = False  # the tool has none for some of the base's objects
+    lacks_class: bool = False  # the tool has none for some of the base's objects, or two for one
     is_edited: bool = False  # the base has people's work
     effects: dict[int, Hashable] = field(default_factory=dict)  # by sheet
 
@@ -58,6 +58,7 @@ class _Fit:
         self.repeated += len(start.rejected - {thing.key for thing in found.own})
         self.kept += len(witness.drawn) - len(found.shaped)
         self.lacks_class |= bool(found.unoffered) and not witness.sheet.only_used
+        self.lacks_class |= not number and witness.has_more_classes(start.recipe)
         self.is_edited |= start.is_edited
         if effect := witness.effect(found):
             self.effects[number] = effect

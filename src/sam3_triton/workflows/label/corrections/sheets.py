@@ -39,8 +39,9 @@ class Sheet:
     confirmed: bool = False  # a person has looked at it, even if they changed nothing
     saved: float = 0  # when the tool says that it was, in seconds since 1970
     from_browser: bool = False  # which was given the file itself to show
-    # These three are known where the file is made from one of ours.
+    # These four are known where the file is made from one of ours.
     settings: str = ""  # their digest
+    image: int | str = 0  # its id in COCO, unless a tool has numbered them anew
     picture: str = ""  # see `Entry.picture`
     was_corrected: bool | None = None
 

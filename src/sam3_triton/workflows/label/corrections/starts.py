@@ -74,6 +74,13 @@ class Comparison:
         """Our own files say whether each image had been corrected."""
         return not self.marked or self.sheet.was_corrected in (None, start.was_corrected)
 
+    def has_more_classes(self, recipe: LabelRecipe) -> bool:
+        """Whether the tool tells apart classes that are one in the recipe."""
+        labels = {label.casefold() for label in self.sheet.labels or ()}
+        return len({self.named(x, among=recipe.kinds) for x in self.sheet.labels or ()}) < len(
+            labels
+        )
+
     def effect(self, found: Difference) -> Hashable:
         """Equal for differences that leave the image the same. False for none."""
         if not (found.changes and self.edits and (now := self.edits[-1].result)):
@@ -139,6 +146,8 @@ class Comparison:
         labels, recipe = partial(history.labels, self.image, self.version), history.recipe_of(run)
         if own:
             yield self._start_from(edits[own[-1]], recipe)
+            if sheet.was_corrected is False and not sheet.confirmed:  # a copy from before that
+                yield labels(run, None)
         elif not (edits and sheet.was_corrected):
             if edits and not self.marked and (before := history.before(edits[0].run)):
                 yield labels(before, None)
