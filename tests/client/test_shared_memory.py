@@ -1,5 +1,6 @@
 import asyncio
 import copy
+import gc
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -18,11 +19,28 @@ from sam3_triton import AsyncClient, Client, DeadlineExceeded, InvalidInput
 from sam3_triton.client import shared_memory
 from sam3_triton.errors import AuthenticationError
 
+OTHERS = set()  # the names of the regions that other tests' clients hold on the shared server
+
 
 def regions(server):
     headers = {"triton-grpc-protocol-admin-key": admin_key_file(server).read_text()}
     with stock.InferenceServerClient(server.grpc) as client:
-        return list(client.get_system_shared_memory_status(headers=headers).regions.values())
+        status = client.get_system_shared_memory_status(headers=headers)
+    return [region for region in status.regions.values() if region.name not in OTHERS]
+
+
+@pytest.fixture(autouse=True)
+def _only_its_own(server):
+    OTHERS.update(region.name for region in regions(server))
+
+
+def test_a_client_that_is_dropped_unclosed_leaves_no_region(server):
+    client = Client(server.grpc, shared_memory=True)
+    client.segment(SCENE, "ring", use_cache=False)
+    assert regions(server)
+    del client
+    gc.collect()
+    wait_for(lambda: not regions(server), timeout=20)
 
 
 def test_a_region_is_reused_grows_and_is_given_back(server, pipeline):
