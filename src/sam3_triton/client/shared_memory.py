@@ -124,13 +124,12 @@ class SharedMemory:
             )
         self.address = address
         self._port = int(address.target.rpartition(":")[2])
-        self._ca_file = ca_file
+        self._transport = GrpcTransport(address, ca_file=ca_file)
         self._begin()
 
     def _begin(self) -> None:
         """Again after a fork: a parent and its child must not write to the same regions."""
         self._process = os.getpid()
-        self._transport = GrpcTransport(self.address, ca_file=self._ca_file)
         self._idle: list[Region] = []
         self._all: dict[Region, Claim] = {}
         self._lock = threading.Lock()

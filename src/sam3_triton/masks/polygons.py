@@ -19,18 +19,9 @@ _STEPS = 100  # to a pixel. Corners are whole steps until the end, so that compa
 _TRACED_AT_ONCE = 1_000_000  # pixels; contourpy needs about 30 bytes for each
 
 
-def from_rle(counts: str, height: int, width: int) -> list[Polygon]:
+def from_rle(counts: str, height: int, width: int, holes: bool = True) -> list[Polygon]:
     """One polygon for each piece of the mask. A slit of no width joins each hole to its outline."""
-    return [_in_pixels(piece) for piece in _pieces(counts, height, width)]
-
-
-def outlines(counts: str, height: int, width: int) -> list[Polygon]:
-    """One for each piece, without its holes."""
-    mask = Spans.from_rle(counts, height).clipped((0, 0, width, height))
-    if (bounds := mask.bounds) is None:
-        return []
-    rings = list(_rings(mask, bounds))
-    return [_in_pixels(_without_straight_corners(rings[x])) for x in _link_holes(rings)[0]]
+    return [_in_pixels(piece) for piece in _pieces(counts, height, width, holes)]
 
 
 def single_from_rle(counts: str, height: int, width: int) -> Polygon:
@@ -69,12 +60,13 @@ def for_rounding(polygon: Polygon) -> Polygon:
     return (pixels + np.where(np.c_[faces_right, faces_right | faces_down], 0.5, 0.49)).round(2)
 
 
-def _pieces(counts: str, height: int, width: int) -> list[NDArray[np.int64]]:
+def _pieces(counts: str, height: int, width: int, holes: bool = True) -> list[NDArray[np.int64]]:
     mask = Spans.from_rle(counts, height).clipped((0, 0, width, height))
     if (bounds := mask.bounds) is None:
         return []
     rings = list(_rings(mask, bounds))
     outlines, links = _link_holes(rings)
+    links = links if holes else {}
     return [_without_straight_corners(_splice(rings, outline, links)) for outline in outlines]
 
 

@@ -69,17 +69,15 @@ class Lineage:
 
     def place(self, thing: Thing, among: Kinds) -> int | None:
         """Its class among these. None if that is gone, or was split and nothing says how."""
-        if thing.phrase:
-            for kind in among:
-                if thing.phrase in self.definitions[kind].phrases:
-                    return kind
+        if (finder := self._finder(thing, among)) is not None:
+            return finder
         heirs = self._heirs(thing.kind, among)
         return heirs[0] if len(heirs) == 1 else None
 
     def parts(self, thing: Thing, among: Kinds) -> set[int]:
         """The classes that it may be of: several if its own was split, and its phrase is gone."""
-        if thing.phrase in self._phrases(among):
-            return {kind for kind in among if thing.phrase in self.definitions[kind].phrases}
+        if (finder := self._finder(thing, among)) is not None:
+            return {finder}
         phrases = self.definitions[thing.kind].phrases
         sharing = {kind for kind in among if self.definitions[kind].phrases & phrases}
         return sharing.union(self._heirs(thing.kind, among))
@@ -88,6 +86,11 @@ class Lineage:
         """Whether some run had them as two classes."""
         heirs = ((self._heirs(first, kinds), self._heirs(second, kinds)) for kinds in self._lists)
         return any(one and other and set(one).isdisjoint(other) for one, other in heirs)
+
+    def _finder(self, thing: Thing, among: Kinds) -> int | None:
+        """The class that has its phrase."""
+        finders = (kind for kind in among if thing.phrase in self.definitions[kind].phrases)
+        return next(finders, None) if thing.phrase else None
 
     def _find_unseen(self, frozen: frozenset[int], among: Kinds) -> Unseen:
         """A phrase that is only added to a `frozen` class is another word for what they saw."""

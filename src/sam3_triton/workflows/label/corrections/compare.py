@@ -138,7 +138,8 @@ class SheetReading:
             for whole in (np.rint, np.floor):  # which flattens the thinnest parts
                 yield coco_mask([whole(piece) for piece in pieces], self._size) or mask
             if self._sheet.fills_holes:
-                yield coco_mask(polygons.outlines(mask, height, width), self._size) or mask
+                outlines = polygons.from_rle(mask, height, width, holes=False)
+                yield coco_mask(outlines, self._size) or mask
 
         reach = math.ceil(self._sheet.slack - 0.01)
         return any(is_alike(drawn.mask, ours, height, reach) for ours in renderings())

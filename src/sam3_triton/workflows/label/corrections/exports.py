@@ -25,6 +25,10 @@ class ToolExport(NamedTuple):
     digest: str
     sheets: list[Sheet]
 
+    def has_ids(self, sheet: Sheet) -> bool:
+        """Whether more than the file's name says which work the sheet continues."""
+        return sheet.line != str(self.path.absolute())
+
 
 def read_export(path: Path) -> ToolExport:
     digest, sheets = xxhash.xxh3_128(), list[Sheet]()

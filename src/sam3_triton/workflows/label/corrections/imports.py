@@ -90,7 +90,7 @@ class Imports:
         history, source, unoffered = self._history, reading.file, Counter[str]()
         uploads, unopened, changed = defaultdict(list), 0, dict.fromkeys(reading.changed)
         for one in due:
-            has_ids = one.sheet.line != str(export.path.absolute())
+            has_ids = export.has_ids(one.sheet)
             if one.sheet.from_browser and not one.sheet.confirmed:
                 unopened += 1
             elif by_date and has_ids and (newer := self._readings.newer_of_line(one.sheet)):
@@ -176,7 +176,7 @@ class Imports:
             bases = [base for base in bases if base in best or base in newest]
         base, rivals = origin.Origin(next(iter(bases), None), [])
         if bases[1:]:
-            is_sure = sheet.line != str(export.path.absolute())
+            is_sure = export.has_ids(sheet)
             too_new = [base for base in bases if any(map(base.holds, newer))]
             undated = [x for x in exports if not reading.follows(x.exports[0]) and x not in too_new]
             witnesses = partial(self._witnesses, due, reading)

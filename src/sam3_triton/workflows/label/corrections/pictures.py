@@ -5,6 +5,7 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
+from functools import cache
 from typing import Any, NamedTuple
 
 from sam3_triton.workflows.label import former
@@ -49,7 +50,7 @@ class SheetPictures:
         """`listed` has the ids and versions in our COCO file. `run` made these, if that is told."""
         self._intake, self._source, self._listed = intake, source, listed
         self._store, entries = intake.inventory.store, intake.inventory.entries
-        self._in_place = in_place
+        self._in_place, self._holders = in_place, cache(self._find_holders)
         self._names = Names(entries, self._store.written, former.paths(self._store))
         self._by_id = {entry.id: entry for entry in entries}
         self._by_picture = defaultdict(list)
@@ -77,7 +78,7 @@ class SheetPictures:
             f"{gone}. {advice}" if _TODAY in holders and not self._in_place else gone
         )
 
-    def _holders(self, sheet: Sheet) -> Holders:
+    def _find_holders(self, sheet: Sheet) -> Holders:
         earlier = () if sheet.picture else self._names.former(sheet.name)
         holders: Holders = {one.until: self._as_now(one) for one in earlier}
         ids: dict[float, int] = {one.until: one.image for one in earlier}

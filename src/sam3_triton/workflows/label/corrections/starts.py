@@ -76,10 +76,9 @@ class Comparison:
 
     def has_more_classes(self, recipe: LabelRecipe) -> bool:
         """Whether the tool tells apart classes that are one in the recipe."""
-        labels = {label.casefold() for label in self.sheet.labels or ()}
-        return len({self.named(x, among=recipe.kinds) for x in self.sheet.labels or ()}) < len(
-            labels
-        )
+        labels = self.sheet.labels or ()
+        kinds = {self.named(label, among=recipe.kinds) for label in labels}
+        return len(kinds) < len({label.casefold() for label in labels})
 
     def effect(self, found: Difference) -> Hashable:
         """Equal for differences that leave the image the same. False for none."""
