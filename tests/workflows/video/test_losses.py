@@ -70,6 +70,14 @@ def test_a_pause_is_no_fault(tmp_path, name):
     assert read(write_clip(tmp_path / name, pictures, stamps, sound=sound)) == (30, [])
 
 
+@pytest.mark.parametrize("name", ["in.ts", "in.m2ts"])
+def test_a_transport_stream_that_is_cut_off_is_a_fault(tmp_path, name):
+    whole = (path := noisy(tmp_path / name, "libx264")).read_bytes()
+    for length in range(len(whole) // 2 | 1, len(whole), 4096):
+        path.write_bytes(whole[:length])
+        assert read(path)[1], length
+
+
 def test_it_replaces_no_whole_result(pipeline, tmp_path):
     clip, lines = noisy(tmp_path / "in.ts", "libx264"), tmp_path / "out.jsonl"
     lines.write_text("earlier")

@@ -73,7 +73,13 @@ class LossWatch:
         return all(data[start::size].strip(b"G") for size, start in _CELLS)
 
     def _falls_short(self, last: av.Packet) -> bool:
-        """An AVI's frames have no times of their own, so a loss shows only in their number."""
+        """An AVI's frames have no times of their own, so a loss shows only in their number.
+
+        An MPEG-TS states no length, but ends with a whole cell.
+        """
+        if self._file and self._place is not None:
+            rest = self._file.stat().st_size - self._place
+            return all((rest + start) % size for size, start in _CELLS)
         stream = last.stream
         if "avi" not in self._formats or not (self._has_skipped and self._due and stream.time_base):
             return False
