@@ -178,5 +178,7 @@ class Visitor:
         return json.loads(self.download("COCO JSON")[1])
 
     def copy(self, language):
+        self.page.evaluate("navigator.clipboard.writeText('')")
         self.page.locator(f"#{language}").get_by_role("button", name="Copy").click()
+        wait_until(lambda: self.page.evaluate("navigator.clipboard.readText()"))  # it comes later
         return self.page.evaluate("navigator.clipboard.readText()")
