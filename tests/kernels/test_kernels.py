@@ -227,6 +227,8 @@ def test_early_run_lengths_are_the_same_or_left_out(room, monkeypatch):
     expected = [b"", second, b"", fourth] if room > 100 else [b""] * 4
     for unasked in (0, len(second), 10**6):
         assert run_lengths.Encoding(*arguments, unasked, wanted=wanted).texts() == expected
+    assert run_lengths.encode(*arguments, lend=True)[0][1::2] == [second, fourth]
+    assert second and fourth
 
 
 def rotated(qkv, cos, sin):

@@ -18,21 +18,22 @@ _USUAL_BYTES = 256_000  # of a mask, at the most
 
 
 def encode(
-    logits: Tensor, columns: Tensor, bands: Tensor, height: int
+    logits: Tensor, columns: Tensor, bands: Tensor, height: int, lend: bool = False
 ) -> tuple[list[memoryview], NDArray[np.int32]]:
-    """The strings, and each mask's xyxy bounds: zeros for an empty one."""
-    texts, bounds, cells = [], [], columns.shape[1] * bands.shape[1]
-    at_once = max(1, _CELLS_AT_ONCE // cells)
-    for part in logits.split(at_once) if len(logits) > at_once else [logits]:
+    """The strings, and each mask's xyxy bounds: zeros for an empty one.
+
+    With `lend`, they may stay in pinned memory, from which a reply is made with no copy.
+    """
+    texts, bounds = [], []
+    at_once = max(1, _CELLS_AT_ONCE // (columns.shape[1] * bands.shape[1]))
+    parts = logits.split(at_once) if len(logits) > at_once else [logits]
+    for part in parts:
         given = (part, columns, bands, height, len(part) * _USUAL_BYTES)
-        # A few masks are sure to have room for their runs, so the host waits only once.
-        few = 2 * len(part) * (cells + _BLOCK) <= _EARLY_RUNS
-        encoding = Encoding(*given, early=few, bounds=True)
+        encoding = Encoding(*given, bounds=True)
         if not any(own := encoding.texts()):
             own = Encoding(*given, early=False).texts()
         bounds.append(encoding.bounds())
-        # Copied, so that the next pass can reuse the pinned memory.
-        texts += [memoryview(bytes(counts)) for counts in own]
+        texts += own if lend and len(parts) == 1 else [memoryview(bytes(x)) for x in own]
     return texts, np.concatenate(bounds)
 
 

@@ -29,21 +29,26 @@ def encode_masks(logits: Tensor, height: int, width: int) -> list[str]:
     return list(rle.Packed(encode_as_bytes(logits, height, width)))
 
 
-def encode_as_bytes(logits: Tensor, height: int, width: int) -> list[memoryview]:
-    return outline(logits, height, width)[0]
+def encode_as_bytes(
+    logits: Tensor, height: int, width: int, lend: bool = False
+) -> list[memoryview]:
+    return outline(logits, height, width, lend)[0]
 
 
 def outline(
-    logits: Tensor, height: int, width: int
+    logits: Tensor, height: int, width: int, lend: bool = False
 ) -> tuple[list[memoryview], NDArray[np.float32]]:
-    """Each mask's `counts`, and its xyxy bounds: zeros for an empty one."""
+    """Each mask's `counts`, and its xyxy bounds: zeros for an empty one.
+
+    `lend` saves a copy, for `counts` that will not be kept: they may lie in pinned memory.
+    """
     if not len(logits):
         return [], np.empty((0, 4), np.float32)
     columns, bands = tables(logits.shape[1:], height, width, logits.device)
     if has_kernel(logits, height, width):
         from sam3_triton.kernels.run_lengths import encode
 
-        encoded, bounds = encode(logits, columns, bands, height)
+        encoded, bounds = encode(logits, columns, bands, height, lend)
         return encoded, bounds.astype(np.float32)
     changes = (_changes(mask.float(), columns, bands, height) for mask in logits)
     texts = [rle.from_changes(x.cpu().numpy(), height * width).encode() for x in changes]

@@ -10,13 +10,14 @@ import torch
 from torch import Tensor
 
 from sam3_triton import selection
-from sam3_triton.contract import DECODER
+from sam3_triton.contract import DECODER, MAX_PROMPTS
 from sam3_triton.pipeline import mask_rle
 from sam3_triton.pipeline.job import Job, finite
 from sam3_triton.pipeline.prompting import chunks
 from sam3_triton.runners.base import SKETCH, Download, Runner, upload
 
 SCORING = ("pred_boxes", "pred_logits", "presence_logits")
+_PAINTED_AT_ONCE = 32  # masks, however many prompts they belong to
 Pairs = list[tuple[int, int]]  # prompt rows and query ranks
 
 
@@ -90,7 +91,8 @@ class PaintedPass(DecoderPass):
             known, logits = self._early.texts() if self._early else {}, self._out["pred_masks"]
             if rest := [pair for pair in pairs if pair not in known]:
                 rows, ranks = upload(torch.tensor(rest), logits.device).T
-                known |= zip(rest, _encode(logits[rows, ranks], self._job), strict=True)
+                texts = mask_rle.encode_as_bytes(logits[rows, ranks], *self._job.size[::-1])
+                known |= zip(rest, texts, strict=True)
         return [known[pair] for pair in pairs]
 
     def semantic_masks(self) -> list[str]:
@@ -119,27 +121,26 @@ def paint(
     runner: Runner, job: Job, sketches: Sequence[Sketch], turn: AbstractContextManager[object]
 ) -> list[memoryview]:
     """Their run lengths. A prompt's pixels are made once for all its masks."""
-    ranks: dict[tuple[SketchedPass, int], list[int]] = {}
-    for source, row, rank in sketches:
-        ranks.setdefault((source, row), []).append(rank)
-    known: dict[Sketch, memoryview] = {}
-    for group in chunks(list(ranks.items())):
+    places: dict[tuple[SketchedPass, int], list[int]] = {}
+    for place, sketch in enumerate(sketches):
+        places.setdefault(sketch[:2], []).append(place)
+    few, known = len(sketches) <= _PAINTED_AT_ONCE, dict[int, memoryview]()
+    for group in chunks(list(places.items()), len(places) if few else MAX_PROMPTS):
+        painted = [place for _, own in group for place in own]
         with turn, job.watch("decoder"):
+            numbers = torch.tensor(
+                [[sketches[x].rank for x in painted], np.argsort(painted).tolist()]
+            )
+            ranks, order = upload(numbers, runner.device)
+            each = zip(group, ranks.split([len(own) for _, own in group]), strict=True)
             parts = [
-                (
-                    x.features[row : row + 1],
-                    x.filters[row, upload(torch.tensor(own), runner.device)],
-                )
-                for (x, row), own in group
+                (x.features[row : row + 1], x.filters[row, own]) for ((x, row), _), own in each
             ]
-            logits = runner.paint(job.features, parts)
+            # In the answer's order, so that their text can go into the reply as it is.
+            logits = runner.paint(job.features, parts)[order]
             total = Download(logits.sum(dtype=torch.float32))
         with job.watch("masks"):
-            painted = (Sketch(*prompt, rank) for prompt, own in group for rank in own)
-            known |= zip(painted, _encode(logits, job), strict=True)
+            texts = mask_rle.encode_as_bytes(logits, *job.size[::-1], lend=few)
         finite(total.wait().numpy())
-    return [known[sketch] for sketch in sketches]
-
-
-def _encode(logits: Tensor, job: Job) -> list[memoryview]:
-    return mask_rle.encode_as_bytes(logits, *job.size[::-1])
+        known |= zip(sorted(painted), texts, strict=True)
+    return [known[place] for place in range(len(sketches))]
