@@ -134,8 +134,8 @@ def attention(
     k: Tensor,  # [batch, keys, width]
     v: Tensor,
     heads: int,
-    bias: Tensor | None = None,  # [batch, heads or 1, queries or 1, keys or columns]
-    row_bias: Tensor | None = None,  # [batch, heads, queries, rows], where the keys form a grid
+    bias: Tensor | None = None,  # [batch or 1, heads or 1, queries or 1, keys or columns]
+    row_bias: Tensor | None = None,  # [batch or 1, heads, queries, rows], where keys form a grid
 ) -> Tensor:
     q, k, v = (x.unflatten(-1, (heads, -1)).transpose(1, 2) for x in (q, k, v))
     if bias is not None:

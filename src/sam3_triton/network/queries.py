@@ -104,9 +104,8 @@ class QueryDecoder(nn.Module):
         prompts, rows = prompt.shape[0], self.start.shape[0]
         stream = self.start.repeat(prompts, 1, 1)
         x = ops.Normed(stream, stream.to(self.dtype), stream)
-        boxes, corners, codes = (
-            start.repeat(prompts, 1) for start in (self.boxes, self.corners, self.codes)
-        )
+        boxes, codes = self.boxes.repeat(prompts, 1), self.codes.repeat(prompts, 1)
+        corners: Tensor = self.corners  # the same for every prompt, so one bias serves them all
         layer: Any
         for layer in self.layers:
             x, seen = ops.together(
@@ -129,7 +128,7 @@ class QueryDecoder(nn.Module):
     def _prepare_image(
         self, layer: QueryLayer, corners: Tensor, image: Tensor, placed: Tensor
     ) -> list[Tensor]:
-        corners = corners.reshape(image.shape[0], len(self.start), 4)
+        corners = corners.reshape(-1, len(self.start), 4)
         biases = [
             ops.edge_bias(corners[..., axis::2], self.grid, tuple(mlp.buffers()))  # type: ignore[arg-type]
             for axis, mlp in enumerate(self.edge_biases)
