@@ -61,8 +61,9 @@ class MaskHead(nn.Module):
 
     def coarse(self, fused: Tensor, prompt: Tensor, padding: Tensor) -> Tensor:
         """The fused image after a last look at the prompt: [prompts, width, grid, grid]."""
-        x = fused + self.attention(self.norm(fused).value, prompt, padding)
-        return x.to(prompt.dtype).unflatten(1, (self.grid, self.grid)).permute(0, 3, 1, 2)
+        update = self.attention(self.norm(fused).value, prompt, padding)
+        x = ops.add(fused, update, None, prompt.dtype).value
+        return x.unflatten(1, (self.grid, self.grid)).permute(0, 3, 1, 2)
 
     def pixels(self, coarse: Tensor, fpn_feat_0: Tensor, fpn_feat_1: Tensor) -> Tensor:
         return self.stages[1](self.stages[0](coarse, fpn_feat_1), fpn_feat_0)
