@@ -49,10 +49,10 @@ class Tokenizer:
 
     def pad(self, rows: Sequence[tuple[int, ...]]) -> tuple[Tensor, Tensor]:
         """`input_ids` and `attention_mask`. Id 0 is a real token, so the mask counts lengths."""
-        gaps = [(row, self._length - len(row)) for row in rows]
-        ids = [row + row[-1:] * gap for row, gap in gaps]
-        mask = [[1] * len(row) + [0] * gap for row, gap in gaps]
-        return torch.from_numpy(np.array(ids, np.int64)), torch.from_numpy(np.array(mask, np.int64))
+        mask = np.arange(self._length) < np.array([len(row) for row in rows])[:, None]
+        ids = np.array([row[-1] for row in rows], np.int64)[:, None].repeat(self._length, 1)
+        ids[mask] = [token for row in rows for token in row]
+        return torch.from_numpy(ids), torch.from_numpy(mask.astype(np.int64))
 
     def encode(self, texts: Sequence[str]) -> tuple[Tensor, Tensor]:
         return self.pad([self.ids(text, number) for number, text in enumerate(texts, 1)])

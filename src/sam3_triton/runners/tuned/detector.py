@@ -63,7 +63,7 @@ class TextGraphs(Stage):
     def run(self, inputs: Tensors, outputs: Sequence[str] | None) -> dict[str, Tensor]:
         ids, mask, words = inputs["input_ids"], inputs["attention_mask"], len(self.module.words)
         count = self.count(ids)
-        if not all(0 <= min(row) <= max(row) < words for row in ids.tolist()):  # or CUDA would die
+        if not 0 <= (own := ids.cpu().numpy()).min() <= own.max() < words:  # or CUDA would die
             raise InvalidInput(f"input_ids must be from 0 to {words - 1}")
         short = count > MAX_PROMPTS and not mask[:, _SHORT:].any()
         graphs, parts = self.short if short else self.graphs, []
