@@ -5,13 +5,16 @@ import socket
 import struct
 import threading
 import time
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from fractions import Fraction
 from itertools import pairwise
 
 import av
 import numpy as np
 from PIL import Image, ImageDraw
+
+from sam3_triton.workflows.video.opening import open_source
+from sam3_triton.workflows.video.source import Frame
 
 SIZE = (320, 240)
 SIDE = 60
@@ -130,6 +133,13 @@ def read_clip(path):
         stream = container.streams.video[0]
         seconds = float(stream.duration * stream.time_base) if stream.duration else None
         return list(container.decode(stream)), seconds
+
+
+def read_source(path):
+    """How many frames `sam3 video` gets from it, and its faults."""
+    with closing(open_source(path, None)) as video:
+        items = video.read(1, None, threading.Event())
+        return sum(isinstance(item, Frame) for item in items), video.faults
 
 
 @contextmanager

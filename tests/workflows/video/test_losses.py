@@ -1,18 +1,13 @@
 """A file that has lost frames is damaged, and one that only pauses is not."""
 
-import threading
-from contextlib import closing
-
 import av
 import numpy as np
 import pytest
 from PIL import Image
-from support.clips import write_clip
+from support.clips import read_source, write_clip
 
 from sam3_triton import Sam3Error
 from sam3_triton.workflows.video import Sampling, annotate
-from sam3_triton.workflows.video.opening import open_source
-from sam3_triton.workflows.video.source import Frame
 
 COUNT = 48
 
@@ -26,12 +21,6 @@ def noisy(path, codec):
             container.mux(stream.encode(av.VideoFrame.from_ndarray(pixels)))
         container.mux(stream.encode())
     return path
-
-
-def read(path):
-    with closing(open_source(path, None)) as video:
-        items = video.read(1, None, threading.Event())
-        return sum(isinstance(item, Frame) for item in items), video.faults
 
 
 def with_a_hole(data, share):
@@ -53,10 +42,10 @@ def with_a_hole(data, share):
 def test_a_block_that_takes_frames_with_it_is_a_fault(tmp_path, name, codec):
     path = noisy(tmp_path / name, codec)
     whole, losses = path.read_bytes(), 0
-    assert read(path) == (COUNT, [])
+    assert read_source(path) == (COUNT, [])
     for share in np.linspace(0.3, 0.7, 12):
         path.write_bytes(with_a_hole(whole, share))
-        count, faults = read(path)
+        count, faults = read_source(path)
         assert faults or count == COUNT, share
         losses += count < COUNT
     assert losses
@@ -67,15 +56,23 @@ def test_a_pause_is_no_fault(tmp_path, name):
     stamps = [40 * n + 1000 * (n // 10) for n in range(30)]
     pictures = [Image.effect_noise((64, 48), 60).convert("RGB")] * 30
     sound = None if name == "in.m2ts" else "aac"
-    assert read(write_clip(tmp_path / name, pictures, stamps, sound=sound)) == (30, [])
+    assert read_source(write_clip(tmp_path / name, pictures, stamps, sound=sound)) == (30, [])
 
 
-@pytest.mark.parametrize("name", ["in.ts", "in.m2ts"])
-def test_a_transport_stream_that_is_cut_off_is_a_fault(tmp_path, name):
-    whole = (path := noisy(tmp_path / name, "libx264")).read_bytes()
-    for length in range(len(whole) // 2 | 1, len(whole), 4096):
-        path.write_bytes(whole[:length])
-        assert read(path)[1], length
+@pytest.mark.parametrize("last_is_empty", [False, True])
+def test_an_avi_that_dropped_frames_has_no_fault(tmp_path, last_is_empty):
+    with av.open(path := tmp_path / "in.avi", "w") as container:
+        stream = container.add_stream("mjpeg", 25, width=64, height=48, pix_fmt="yuvj420p")
+        for place in (0, 1, 2, 100, 101, 102):
+            frame = av.VideoFrame.from_image(Image.new("RGB", (64, 48)))
+            frame.pts = place
+            (packet,) = stream.encode(frame)
+            if last_is_empty and place == 102:
+                packet = av.Packet(0)
+                packet.stream, packet.time_base = stream, stream.time_base
+                packet.pts = packet.dts = place
+            container.mux(packet)
+    assert read_source(path) == (6 - last_is_empty, [])
 
 
 def test_it_replaces_no_whole_result(pipeline, tmp_path):

@@ -9,12 +9,12 @@ from pathlib import Path
 import av
 
 from sam3_triton.workflows.video.clock import LONGEST_PAUSE
+from sam3_triton.workflows.video.cutoff import TS_CELLS
 
 _IN_SEQUENCE = {"matroska", "avi", "flv"}  # containers that are read front to back, with few gaps
 _HEADERS = 256  # bytes, at the most, between their packets
 _REORDERED = 6  # packets by which a gap in the decoding times can trail its cause
 _TO_A_JOIN = 2  # packets from the broken one at a recording's end to the next one's keyframe
-_CELLS = ((188, 0), (192, 0), (192, 4), (204, 0))  # MPEG-TS: their size, and where the "G" is
 _MOST_CHECKED = 2**26  # bytes
 
 
@@ -24,7 +24,7 @@ class LossWatch:
     ) -> None:
         """`usual` is a frame's duration."""
         self._formats, self._joinable, self._usual = formats, joinable, usual
-        self._file = file if "mpegts" in formats else None
+        self._file = file
         self._read_to: int | None = None
         self._due: Fraction | None = None  # the next picture's time
         self._place: int | None = None  # of the last picture that had one
@@ -36,7 +36,9 @@ class LossWatch:
         if _IN_SEQUENCE.isdisjoint(self._formats) or packet.pos is None:
             return
         if self._read_to is not None and packet.pos > self._read_to + _HEADERS:
-            self._has_skipped, self._after_skip = True, _REORDERED
+            self._has_skipped = True
+            if "avi" not in self._formats:  # which pauses by empty chunks, and FFmpeg skips those
+                self._after_skip = _REORDERED
         size = packet.size + sum(side.data_size for side in packet.iter_sidedata())
         self._read_to = max(packet.pos, self._read_to or 0) + size  # laced ones share a place
 
@@ -65,22 +67,21 @@ class LossWatch:
 
     def _is_overwritten(self, place: int | None) -> bool:
         """Whether the file up to there is no row of cells, each of which has a "G"."""
+        if "mpegts" not in self._formats:
+            return False
         if not (self._file and place and self._place and 0 < place - self._place < _MOST_CHECKED):
             return False
         with self._file.open("rb") as file:
             file.seek(self._place)
             data = file.read(place - self._place)
-        return all(data[start::size].strip(b"G") for size, start in _CELLS)
+        return all(data[start::size].strip(b"G") for size, start in TS_CELLS)
 
     def _falls_short(self, last: av.Packet) -> bool:
-        """An AVI's frames have no times of their own, so a loss shows only in their number.
-
-        An MPEG-TS states no length, but ends with a whole cell.
-        """
-        if self._file and self._place is not None:
-            rest = self._file.stat().st_size - self._place
-            return all((rest + start) % size for size, start in _CELLS)
+        """An AVI's frames have no times of their own, so a loss shows only in their number."""
         stream = last.stream
         if "avi" not in self._formats or not (self._has_skipped and self._due and stream.time_base):
             return False
-        return self._due + self._usual / 2 < stream.frames * stream.time_base
+        # The header also counts empty frames at the end, but a pipe has nothing else.
+        index = stream.index_entries
+        frames = index[-1].timestamp + 1 if self._file and len(index) else stream.frames
+        return self._due + self._usual / 2 < frames * stream.time_base

@@ -10,13 +10,12 @@ from typing import Any
 import av
 
 from sam3_triton.errors import InvalidInput, Sam3Error
-from sam3_triton.workflows.video import colour
+from sam3_triton.workflows.video import colour, cutoff
 from sam3_triton.workflows.video.clock import Clock
 from sam3_triton.workflows.video.losses import LossWatch
 from sam3_triton.workflows.video.source import USUAL_RATE, Frame, Item, Layout, VideoSource
 
 TIMEOUT = 10.0  # seconds that a stream may stay silent
-_EXACT_LENGTH = {"mp4", "matroska"}  # containers whose stated duration is no estimate
 
 
 class FfmpegSource(VideoSource):
@@ -65,7 +64,7 @@ class FfmpegSource(VideoSource):
     def everything(self) -> Iterator[Item]:
         start = None if self.live else Fraction(self._container.start_time or 0, av.time_base)
         clock = Clock(start, 1 / self.rate, self.tick, self.joinable)
-        layout, index, end = None, 0, 0.0
+        layout, index, end, last = None, 0, 0.0, None
         formats = self._container.format.name.split(",")
         losses = LossWatch(formats, self.joinable, 1 / self.rate, self._file)
         try:
@@ -73,6 +72,8 @@ class FfmpegSource(VideoSource):
                 if packet.pts is not None and packet.time_base:
                     end = max(end, float((packet.pts + (packet.duration or 0)) * packet.time_base))
                 losses.follow(packet)
+                if packet.stream is self._stream and packet.pos is not None:
+                    last = packet.pos
                 if packet.stream is self._stream and losses.shows_a_loss(packet):
                     self._note_damage()
                 if packet.stream is self.audio and packet.size:
@@ -86,11 +87,14 @@ class FfmpegSource(VideoSource):
         except av.FFmpegError as error:
             self.faults.append(f"{self.name} broke off after {index} frames: {cause_of(error)}")
         yield from clock.release(everything=True)
-        exact = not _EXACT_LENGTH.isdisjoint(formats)
+        file = self._file if self._file and self._file.exists() else None  # it may have been moved
+        exact = cutoff.has_exact_duration(file, formats)
         if exact and self.seconds and end < self.seconds - 0.25 - 2 / self.rate:
             self.faults.append(
                 f"{self.name} is cut short: it ends at {end:.1f} s of {self.seconds:.1f} s"
             )
+        elif file and last is not None and cutoff.is_cut_off(file, formats, last):
+            self.faults.append(f"{self.name} is cut short: it ends after {index} frames")
 
     def _decode(self, packet: av.Packet) -> list[av.VideoFrame]:
         if not packet.size and packet.pts is not None:  # "the same again", and not the end
