@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import threading
+import time
 from contextlib import contextmanager
 
 import pytest
@@ -15,6 +16,7 @@ from support.commands import sam3
 
 from sam3_triton import Sam3Error, ServerUnavailable
 from sam3_triton.workflows.video import Sampling, annotate
+from sam3_triton.workflows.video.writer import VideoWriter
 
 OLD = b"yesterday's"
 IN_TURN = Sampling(concurrency=1)
@@ -156,6 +158,25 @@ def test_a_signal_leaves_the_old_video(server, old, tmp_path, sent, code):
     assert process.returncode == code and untouched(old)
     if sent == signal.SIGINT:
         assert len(read_clip(tmp_path / "out.partial.mp4")[0]) == len(lines)
+
+
+@pytest.mark.parametrize("moment", ["write", "close"])
+def test_a_second_ctrl_c_leaves_a_line_for_each_frame(server, old, tmp_path, monkeypatch, moment):
+    def pressed_twice(writer, *arguments):
+        if moment == "close" or arguments[0].index == 2:
+            for _ in range(2):
+                signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+                time.sleep(0.2)
+        usual(writer, *arguments)
+
+    usual, clip = getattr(VideoWriter, moment), write_clip(tmp_path / "in.mp4", moving(12))
+    monkeypatch.setattr(VideoWriter, moment, pressed_twice)
+    flags = ("--output", old["output"], "--jsonl", old["lines"], "--url", server.grpc)
+    assert sam3("video", clip, "--prompt", "square", "--tracker", "boxes", *flags).code == 130
+    if moment == "close":
+        assert frames_in(tmp_path / "out") == 12
+    else:
+        assert frames_in(tmp_path / "out.partial") == 3 and untouched(old)
 
 
 @pytest.mark.parametrize(("seconds", "stem"), [(None, "out.partial"), (0.2, "out")])

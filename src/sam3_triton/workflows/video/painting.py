@@ -19,12 +19,13 @@ _FEWEST, _MOST = 4, 12  # frames under way
 _PIXELS = _MOST * 1920 * 1080  # in those, so that larger frames are fewer
 
 Analysed = tuple[Item, Moment | None]
+_Picture = Callable[[], av.VideoFrame]
 
 
 def filmed(
     items: Iterable[Analysed], results: Results, redacts: bool, solid: bool, live: bool
 ) -> Generator[Analysed, None, None]:
-    """Each in order, once it is in the MP4.
+    """Each in order, once it is in the files.
 
     A frame that the model did not see takes the marks of the last one that it did.
     """
@@ -33,7 +34,8 @@ def filmed(
     last: Moment | None = None
     ended = threading.Event()
 
-    def write(item: Item, picture: Callable[[], av.VideoFrame] | None) -> None:
+    def write(item: Item, moment: Moment | None, picture: _Picture | None) -> None:
+        """Ctrl-C does not reach this thread, so it cannot part a frame from its lines."""
         if ended.is_set():  # nothing may follow a gap
             return
         try:
@@ -41,6 +43,7 @@ def filmed(
                 results.add_sound(item)
             elif picture is not None:
                 results.add_picture(item, picture())
+                results.add_frame(item, moment)
         except BaseException:
             ended.set()
             raise
@@ -73,7 +76,7 @@ def filmed(
                 elif moment is not None:
                     picture = painters.submit(_hidden, moment, solid).result
                 # Old masks would let a moving object slip out, so an unseen frame repeats the last.
-                waiting.append((item, moment, encoder.submit(write, item, picture)))
+                waiting.append((item, moment, encoder.submit(write, item, moment, picture)))
                 yield from due(most)
             yield from due(0)
         finally:

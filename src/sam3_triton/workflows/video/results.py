@@ -47,7 +47,6 @@ class Results:
         return self._writer.warnings if self._writer else []
 
     def add_picture(self, frame: Frame, picture: av.VideoFrame) -> None:
-        """Another thread may call this and `add_sound`, ahead of `add_frame`."""
         if self._writer is not None:
             with self._writing(self._output):
                 self._writer.write(frame, picture)

@@ -3,6 +3,7 @@
 import os
 import threading
 from collections.abc import Callable, Generator, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import dataclass, field
 from itertools import combinations
@@ -124,7 +125,8 @@ def annotate(
             for item, moment in items:
                 if not isinstance(item, Frame):
                     continue
-                results.add_frame(item, moment)
+                if not output:
+                    results.add_frame(item, moment)
                 tally.add(item, moment)
                 summary.dropped, summary.reconnections = video.dropped, video.reconnections
                 progress(summary)
@@ -133,12 +135,21 @@ def annotate(
         finally:
             items.close()
             try:
-                results.close(whole)
+                _close(results, whole)
                 summary.whole = whole
             finally:
                 summary.files = results.files
                 summary.warnings += analysis.warnings + results.warnings
     return summary
+
+
+def _close(results: Results, whole: bool) -> None:
+    """Out of Ctrl-C's reach: the encoder still holds frames whose lines are written."""
+    if threading.current_thread() is not threading.main_thread():
+        results.close(whole)  # it may outlive the main one, and then no executor starts
+        return
+    with ThreadPoolExecutor(1, "close") as closer:
+        closer.submit(results.close, whole).result()
 
 
 def check_outputs(
