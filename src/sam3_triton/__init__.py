@@ -1,6 +1,7 @@
 """SAM 3 on Triton: an image and prompts in, labelled boxes, scores and masks out."""
 
 from importlib import import_module
+from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
 from sam3_triton.errors import (
@@ -39,9 +40,11 @@ if TYPE_CHECKING:
 else:
 
     def __getattr__(name: str) -> object:
-        if name not in _HOMES:
+        if name in _HOMES:
+            return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+        if not (name.isidentifier() and find_spec(f"{__name__}.{name}")):
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+        return import_module(f"{__name__}.{name}")
 
     def __dir__() -> list[str]:
         return [*globals(), *_HOMES]

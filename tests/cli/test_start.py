@@ -37,3 +37,8 @@ def test_ctrl_c_during_the_imports_ends_quietly(start, module):
 
 def test_a_background_job_still_ignores_it():
     assert interrupted("script", "numpy", "SIG_IGN") == (0, "")
+
+
+def test_the_package_alone_still_reaches_its_modules():
+    program = "import sam3_triton as s; print(s.images.load.__name__, hasattr(s, 'nothing'))"
+    assert subprocess.check_output([sys.executable, "-c", program], text=True) == "load False\n"
