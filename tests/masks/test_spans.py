@@ -28,3 +28,17 @@ def test_spans_agree_with_pixels(a, b):
 def test_enlarging_repeats_each_pixel(mask, factor):
     wanted = mask.repeat(factor, 0).repeat(factor, 1)
     assert (spans(mask).enlarged(factor).painted((0, 0, 6 * factor, 5 * factor)) == wanted).all()
+
+
+@given(st.lists(st.integers(0, 25), min_size=1, max_size=12), st.integers(1, 7))
+def test_runs_are_cut_at_each_column(runs, height):
+    runs[-1] += -sum(runs) % height
+    edges = np.cumsum(runs).tolist()
+    wanted = [
+        (x, max(start - x * height, 0), min(end - x * height, height))
+        for start, end in zip(edges[::2], edges[1::2], strict=False)
+        if end > start
+        for x in range(start // height, (end - 1) // height + 1)
+    ]
+    spans = Spans.from_rle(rle.compress(np.array(runs)), height)
+    assert list(zip(spans.x, spans.top, spans.bottom, strict=True)) == wanted

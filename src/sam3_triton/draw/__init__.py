@@ -144,10 +144,11 @@ def _tint(picture: Image.Image, counts: str, ink: Colour, opacity: int, line: in
         # With a margin, so that the edge of a strip is not taken for the object's.
         start, right = max(left - line, first), min(left + columns, last)
         pixels = painted(mask, (start, top, min(right + line, last), bottom))
-        outside = grown(~np.pad(pixels, 1), line)[1:-1, 1:-1]
+        outside = grown(~pixels, line, beyond=True)
         alpha = (outside.view(np.uint8) * np.uint8(255) | np.uint8(opacity)) * pixels.view(np.uint8)
         strip = Image.fromarray(np.ascontiguousarray(alpha[:, left - start : right - start]))
-        picture.paste(ink, (left, top, right, bottom), strip)
+        # Pillow blends with a picture nearly twice as fast as with a colour.
+        picture.paste(Image.new("RGB", strip.size, ink), (left, top), strip)
 
 
 def _tag(name: str, score: str, size: int, paper: Colour, widest: int) -> Image.Image:

@@ -54,7 +54,7 @@ def hide_mask(picture: Image.Image, mask: Spans, solid: bool = False, whole: boo
         return
     margin = _margin(mask.area * (_WIDER if whole else 1))
     rect = pixels_of(np.add(bounds, (-margin, -margin, margin, margin)), picture)
-    pixels = grown(np.ascontiguousarray(painted(mask, rect)), margin)
+    pixels = grown(painted(mask, rect), margin)
     for view in (pixels, pixels.T) if whole else ():
         view[:] = np.logical_or.accumulate(view) & np.logical_or.accumulate(view[::-1])[::-1]
     hide(picture, rect, Image.fromarray(pixels), solid)

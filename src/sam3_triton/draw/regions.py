@@ -33,13 +33,13 @@ def painted(mask: Spans, rect: Rect) -> NDArray[np.bool_]:
     return words.T.copy().view(bool)[:-1, : right - left]
 
 
-def grown(pixels: NDArray[np.bool_], reach: int) -> NDArray[np.bool_]:
-    """Dilate by `reach` pixels, in place."""
-    for view in (pixels, pixels.T):
-        done = 0
-        while done < reach:
-            step = min(done + 1, reach - done)
-            view[step:] |= view[:-step]
-            view[:-step] |= view[step:]
-            done += step
+def grown(pixels: NDArray[np.bool_], reach: int, beyond: bool = False) -> NDArray[np.bool_]:
+    """Dilated by `reach` pixels. `beyond` is what lies past the edges."""
+    pixels, side = np.pad(pixels, reach, constant_values=beyond), 2 * reach + 1
+    for _ in range(2):
+        done = 1
+        while done < side:
+            step = min(done, side - done)
+            pixels, done = pixels[step:] | pixels[:-step], done + step
+        pixels = pixels.T
     return pixels

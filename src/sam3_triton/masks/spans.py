@@ -25,11 +25,15 @@ class Spans:
         edges = np.cumsum(rle.decompress(counts))
         ends = edges[1::2]
         starts = edges[::2][: len(ends)]
-        starts, ends = starts[ends > starts], ends[ends > starts]
-        columns = (ends - 1) // height - starts // height + 1  # a run can go on into the next
-        run = np.repeat(np.arange(len(starts)), columns)
-        x = starts[run] // height + np.arange(len(run)) - (np.cumsum(columns) - columns)[run]
-        return cls(x, (starts[run] - x * height).clip(0), (ends[run] - x * height).clip(0, height))
+        if not (real := ends > starts).all():
+            starts, ends = starts[real], ends[real]
+        if len(starts):  # a run that goes on into the next column is cut there
+            cuts = np.arange(starts[0] // height + 1, (ends[-1] - 1) // height + 1) * height
+            runs = starts.searchsorted(cuts) - 1
+            runs, cuts = runs[ends[runs] > cuts], cuts[ends[runs] > cuts]
+            starts, ends = np.insert(starts, runs + 1, cuts), np.insert(ends, runs, cuts)
+        x = starts // height
+        return cls(x, starts - x * height, ends - x * height)
 
     @classmethod
     def union(cls, masks: Sequence["Spans"]) -> "Spans":
