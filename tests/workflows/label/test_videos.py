@@ -70,6 +70,19 @@ def test_a_damaged_video_is_skipped_and_videos_can_be_left_out(run, inbox):
     assert (summary.images, list(summary.skipped)) == (4, ["cut.MOV"])
 
 
+def test_a_cut_video_is_reported_by_every_run_until_it_is_whole(run, model, inbox, out):
+    write_clip(video := inbox / "long.mkv", moving(40))
+    whole = video.read_bytes()
+    video.write_bytes(whole[: len(whole) * 7 // 10])
+    first = run(every=0.16)
+    assert first.skipped["long.mkv"].startswith("it is cut short") and first.images > 6
+    before, model.calls = contents(out), 0
+    assert run().skipped == first.skipped and contents(out) == before and not model.calls
+    video.write_bytes(whole)
+    last = run()
+    assert (last.skipped, last.images) == ({}, 16)
+
+
 @pytest.mark.parametrize("first", [{}, {"copy_images": True}], ids=["frames", "images"])
 def test_another_format_leaves_the_copies_that_tasks_point_at(run, inbox, out, first):
     def missing():

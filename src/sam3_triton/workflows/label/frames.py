@@ -53,9 +53,19 @@ class VideoSampler:
             raise InvalidImage(str(error)) from None
         if not found:
             raise InvalidImage(next(iter(video.faults), "it has no frames"))
-        for fault in (*video.faults, *video.warnings):
-            log.warning("Warning: %s", fault)
+        for warning in video.warnings:
+            log.warning("Warning: %s", warning)
+        if video.faults:
+            with replacing(self._fault_file(name, stamp)) as partial:
+                partial.write_bytes(os.fsencode("; ".join(video.faults).replace(video.name, "it")))
+        else:
+            self._fault_file(name, stamp).unlink(missing_ok=True)
         return found
+
+    def fault(self, name: str, stamp: str) -> str:
+        """Why frames were missing when the video was last sampled."""
+        file = self._fault_file(name, stamp)
+        return os.fsdecode(file.read_bytes()) if file.exists() else ""
 
     def keep_only(self, frames: Iterable[Source]) -> None:
         wanted = {
@@ -63,6 +73,9 @@ class VideoSampler:
         }
         for folder in set(self._folder.glob("*")) - wanted:
             shutil.rmtree(folder)
+
+    def _fault_file(self, name: str, stamp: str) -> Path:
+        return self.file(name, stamp, 0).with_name("fault.txt")
 
 
 def _content(path: Path) -> str:

@@ -42,7 +42,7 @@ class Inventory:
     def survey(
         self, names: Sequence[str], compare: bool, corrected: Collection[int] = ()
     ) -> tuple[list[Source], dict[str, str]]:
-        """Today's images, and why any file cannot be read.
+        """Today's images, and why any file cannot be read, or only in part.
 
         `compare` finds identical pictures. Frames that are `corrected` stay among the samples.
         """
@@ -57,7 +57,8 @@ class Inventory:
 
         def sample(name: str) -> list[Source]:
             stamp = self.frames.stamp(self.folder / name)
-            saved = known.get((name, stamp))
+            # One with a fault is read again, since that may have been the disk's.
+            saved = None if self.frames.fault(name, stamp) else known.get((name, stamp))
             if saved and all(self.frames.file(name, stamp, one.page).exists() for one in saved):
                 return saved
             return self.frames.sample(self.folder / name, name, stamp, wanted.get(name, ()))
@@ -83,8 +84,10 @@ class Inventory:
             for name, result in zip(names, results, strict=True):
                 if isinstance(result, str):
                     unreadable[name] = result
-                else:
-                    found += result
+                    continue
+                found += result
+                if layout.is_video(name) and (fault := self.frames.fault(name, result[0].stamp)):
+                    unreadable[name] = f"{fault}. Its other frames are labelled"
         self.frames.keep_only(source for source in found if layout.is_video(source.name))
         if compare:
             found = self._identify(found, ())
