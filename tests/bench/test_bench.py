@@ -69,6 +69,7 @@ def test_a_baseline_with_other_weights_is_named(server, tmp_path):
     done = sam3("bench", "--url", server.grpc, "--image", SCENE, *flags)
     assert "weights (other) are not the server's (demo)" in done.err
     assert "Its weights, other, are not the server's." in done.out
+    assert "\n\nMedian latency against transformers in FP32" in done.out
 
 
 @pytest.mark.parametrize("count", [1, 3, 7])

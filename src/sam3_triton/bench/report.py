@@ -57,6 +57,10 @@ def lines(result: dict[str, Any]) -> Iterator[str]:
     yield f"This machine: {machine['gpu'] or 'no GPU'}, {machine['cpu_cores']} CPU cores"
     masks = f"{ours['masks']} masks in {ours['mask_bytes']:,} bytes"
     yield f"Workload: {result['images']}, one phrase; the first reply has {masks}\n"
+    if server["precision"] == "fp32" and (alike := result["baselines"].get("fp32")):
+        # First, since BF16 is far slower than this on many CPUs, and would flatter us.
+        ratio = alike["median_ms"] / ours["median_ms"]
+        yield f"{'Median latency against transformers in FP32':<46}{round(ratio, 2):g}x"
     for key, (name, unit) in _FIGURES.items():
         if result.get(key) is not None:
             yield f"{name:<46}{round(result[key], 2):g}{unit}"
