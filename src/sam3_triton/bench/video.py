@@ -19,7 +19,7 @@ from sam3_triton.workflows.video.colour import to_bt709
 _OBJECTS = 4
 _RATE = 30
 _MOST_FRAMES = 150  # under five seconds, after which a hidden object would be given up
-_BITS_A_PIXEL = 0.13  # 8 Mbit/s at 1080p
+_BITS_A_PIXEL = 0.13  # 8 Mbit/s at 1080p, which x264 overshoots in so short a clip
 
 
 def measure(client: Segmenter, workload: Workload, count: int) -> dict[str, Any]:
