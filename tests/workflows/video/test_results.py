@@ -16,6 +16,7 @@ from support.commands import sam3
 
 from sam3_triton import Sam3Error, ServerUnavailable
 from sam3_triton.workflows.video import Sampling, annotate
+from sam3_triton.workflows.video.redaction import Redactor
 from sam3_triton.workflows.video.writer import VideoWriter
 
 OLD = b"yesterday's"
@@ -172,11 +173,41 @@ def test_a_second_ctrl_c_leaves_a_line_for_each_frame(server, old, tmp_path, mon
     usual, clip = getattr(VideoWriter, moment), write_clip(tmp_path / "in.mp4", moving(12))
     monkeypatch.setattr(VideoWriter, moment, pressed_twice)
     flags = ("--output", old["output"], "--jsonl", old["lines"], "--url", server.grpc)
-    assert sam3("video", clip, "--prompt", "square", "--tracker", "boxes", *flags).code == 130
+    result = sam3("video", clip, "--prompt", "square", "--tracker", "boxes", *flags)
+    assert result.code == 130 and f"{12 if moment == 'close' else 3} frames (" in result.err
     if moment == "close":
         assert frames_in(tmp_path / "out") == 12
     else:
         assert frames_in(tmp_path / "out.partial") == 3 and untouched(old)
+
+
+@pytest.mark.parametrize("index", [0, 5])
+def test_a_second_ctrl_c_counts_each_redacted_frame(server, tmp_path, monkeypatch, index):
+    def pressed_twice(writer, frame, coded):
+        for _ in range(2 * (frame.index == index)):
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+            time.sleep(0.2)
+        usual(writer, frame, coded)
+
+    usual, clip = VideoWriter.write, write_clip(tmp_path / "in.mp4", moving(8))
+    monkeypatch.setattr(VideoWriter, "write", pressed_twice)
+    flags = ("--blur", "--tracker", "boxes", "--output", tmp_path / "out.mp4", "--url", server.grpc)
+    result = sam3("video", clip, "--prompt", "square", *flags)
+    assert len(read_clip(tmp_path / "out.mp4")[0]) == index + 1
+    assert f"blurred in {index + 1} of {index + 1} analysed frames" in result.err
+
+
+def test_a_redaction_that_keeps_no_frame_says_so(server, clip, old, monkeypatch):
+    def pressed(*arguments):
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+        time.sleep(0.2)
+        return usual(*arguments)
+
+    usual = Redactor.file
+    monkeypatch.setattr(Redactor, "file", pressed)
+    flags = ("--blur", "--tracker", "boxes", "--output", old["output"], "--url", server.grpc)
+    result = sam3("video", clip, "--prompt", "square", *flags)
+    assert result.code == 130 and untouched(old) and "No file was written" in result.err
 
 
 @pytest.mark.parametrize(("seconds", "stem"), [(None, "out.partial"), (0.2, "out")])

@@ -173,14 +173,20 @@ def _reporting(
         text = f"{summary.frames} frames" + "; Ctrl-C stops" * summary.live
         bar.update(task, description=text, completed=summary.seconds, total=total)
 
+    is_refused = False
     try:
         with bar:
             yield update
+    except InvalidInput:
+        is_refused = True
+        raise
     finally:
         if latest is not None:
             _report(latest, time.perf_counter() - started)
             _report_files(latest, paths, hidden)
             _report_doubts(latest)
+        elif hidden and not is_refused:
+            log.warning("No file was written: the run ended before any frame was %s.", hidden)
 
 
 def _report(summary: "VideoSummary", took: float) -> None:
@@ -199,6 +205,8 @@ def _report(summary: "VideoSummary", took: float) -> None:
 
 def _report_files(summary: "VideoSummary", asked: list[Path], hidden: str) -> None:
     if not summary.files:
+        if asked:
+            log.warning("No file was written.")
         return
     count, note = sum(summary.objects.values()), ""
     if hidden and summary.covered:

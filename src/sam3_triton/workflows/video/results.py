@@ -1,6 +1,7 @@
 """The MP4 and the text files of a run, and what becomes of them when it ends."""
 
 import os
+from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from itertools import count
@@ -32,6 +33,7 @@ class Results:
     ) -> None:
         self._live, self._output, self._lines, self._mot = source.live, output, lines, mot
         self._frames = 0
+        self.added: deque[tuple[Frame, Moment | None]] = deque()  # until they are counted
         self._texts: dict[Path, TextIO] = {}
         self._whole_bytes: dict[Path, int] = {}  # of each text, once it has a frame
         self._errors: dict[Path | None, Sam3Error] = {}
@@ -57,6 +59,7 @@ class Results:
         if moment is not None and self._mot is not None:
             self._put(self._mot, as_mot(frame.index, moment.found, moment.ids))
         self._frames += 1
+        self.added.append((frame, moment))
         if self._live and self._frames == 1:  # for whoever follows it, and in case of a kill
             self._drafts.show()
 

@@ -121,14 +121,18 @@ def annotate(
             if output
             else (analysed for analysed in analysis)
         )
+
+        def count() -> None:
+            tally.add(*results.added.popleft())
+            summary.dropped, summary.reconnections = video.dropped, video.reconnections
+
         try:
             for item, moment in items:
                 if not isinstance(item, Frame):
                     continue
                 if not output:
                     results.add_frame(item, moment)
-                tally.add(item, moment)
-                summary.dropped, summary.reconnections = video.dropped, video.reconnections
+                count()
                 progress(summary)
             analysis.check()
             whole = video.finished
@@ -139,7 +143,12 @@ def annotate(
                 summary.whole = whole
             finally:
                 summary.files = results.files
+                is_unreported = bool(results.added) and not summary.frames
+                while results.added:  # written while the run was being interrupted
+                    count()
                 summary.warnings += analysis.warnings + results.warnings
+                if is_unreported:
+                    progress(summary)
     return summary
 
 
