@@ -10,7 +10,7 @@ from types import SimpleNamespace
 import av
 import numpy as np
 import pytest
-from support.clips import read_source
+from support.clips import moving, read_source, write_clip
 
 from sam3_triton import InvalidInput, Sam3Error
 from sam3_triton.workflows.video import Sampling, annotate
@@ -35,6 +35,19 @@ KINDS = {  # the container, its picture and sound, and its options
 WAYS = [
     (kind, piped) for kind in KINDS for piped in (False, True) if (kind, piped) != ("mov", True)
 ]
+KINDS |= {  # for a test or two
+    "mkv": ("matroska", "libx264", "aac", {}),
+    "dash": ("mp4", "libx264", "aac", {"movflags": "frag_keyframe+empty_moov+default_base_moof"}),
+    "mxf": ("mxf", "mpeg2video", None, {}),
+    "y4m": ("yuv4mpegpipe", "rawvideo", None, {}),
+    "mjpeg": ("mjpeg", "mjpeg", None, {}),
+    "ivf": ("ivf", "libvpx", None, {}),
+}
+ID3 = b"TAG" + b"Holiday".ljust(125, b"\0")
+SAMSUNG = b"\0\0\1\x0a\x0e\0\0\0Image_UTC_Data1600000000000SEFH" + struct.pack(
+    "<6I4s", 107, 1, 0x0A010000, 35, 35, 24, b"SEFT"
+)
+HEIF = b"\0\0\0\x18ftypheic\0\0\0\0mif1heic"
 
 
 def write(folder, kind, piped=False, sound=0, places=range(COUNT), **tags):
@@ -45,7 +58,7 @@ def write(folder, kind, piped=False, sound=0, places=range(COUNT), **tags):
         target = SimpleNamespace(write=file.write) if piped else str(path)
         with av.open(target, "w", muxer, container_options=options) as container:
             video = container.add_stream(codec, 25, {"g": "8"}, width=48, height=32)
-            video.pix_fmt = "rgb8" if kind == "gif" else "yuv420p"
+            video.pix_fmt = {"gif": "rgb8", "mjpeg": "yuvj420p"}.get(kind, "yuv420p")
             video.metadata.update(tags)
             if sound and sound_codec:
                 audio = container.add_stream(sound_codec, 48_000, layout="mono")
@@ -61,11 +74,11 @@ def write(folder, kind, piped=False, sound=0, places=range(COUNT), **tags):
     return path
 
 
-def passed_as_whole(path, lengths):
+def passed_as_whole(path, lengths, zero_filled=False):
     whole, passed = path.read_bytes(), []
     assert lengths and read_source(path) == (COUNT, [])
     for length in lengths:
-        path.write_bytes(whole[:length])
+        path.write_bytes(whole[:length].ljust(len(whole) * zero_filled, b"\0"))
         with suppress(InvalidInput):
             count, faults = read_source(path)
             passed += [length] * (count < COUNT and not faults)
@@ -94,6 +107,167 @@ def test_a_cut_between_packets_is_a_fault_where_the_end_is_stated(tmp_path, kind
     assert passed_as_whole(path, [place + size * ends for place, size in packets(path)][-16:]) == []
 
 
+@pytest.mark.parametrize("sound", [0, 1])
+@pytest.mark.parametrize("kind", ["avi", "flv", "wmv", "ogv", "mov", "webm", "gif", "mxf"])
+def test_zeros_from_anywhere_on_are_a_fault_where_the_end_is_stated(tmp_path, kind, sound):
+    size = (path := write(tmp_path, kind, sound=sound)).stat().st_size
+    assert passed_as_whole(path, range(size // 2, size, size // 50), zero_filled=True) == []
+
+
+@pytest.mark.parametrize("kind", ["avi", "flv", "ts", "m2ts", "mp4", "webm", "mkv", "ivf"])
+def test_zeros_from_within_a_picture_on_are_a_fault_in_a_stream(tmp_path, kind):
+    path = write(tmp_path, kind, piped=True)
+    lengths = [place + min(size // 2, 99) for place, size in packets(path)]
+    assert passed_as_whole(path, lengths[-16:], zero_filled=True) == []
+
+
+def test_zeros_from_within_a_table_or_a_header_on_are_a_fault(tmp_path):
+    data = (path := write(tmp_path, "ts")).read_bytes()
+    tables = [n + 99 for n in range(0, len(data), 188) if data[n : n + 3] == b"G\x40\0"]
+    headers = [place + 4 for place, _ in packets(path)]
+    assert passed_as_whole(path, tables[1:] + headers[-8:], zero_filled=True) == []
+
+
+@pytest.mark.parametrize("piped", [False, True])
+@pytest.mark.parametrize(
+    ("muxer", "sound_codec"),
+    [
+        ("avi", None),
+        ("matroska", None),
+        ("avi", "pcm_s16le"),
+        ("asf", "pcm_s16le"),
+        ("avi", "adpcm_ima_wav"),
+        ("matroska", "mp2"),
+    ],
+)
+def test_black_and_silence_may_end_a_file_in_zeros(tmp_path, muxer, sound_codec, piped):
+    with (
+        (path := tmp_path / "in").open("wb") as file,
+        av.open(SimpleNamespace(write=file.write) if piped else file, "w", muxer) as container,
+    ):
+        video = container.add_stream("rawvideo", 25, width=48, height=32, pix_fmt="gray")
+        audio = sound_codec and container.add_stream(sound_codec, 48_000, layout="mono")
+        for shade in (200, 100, 0):
+            pixels = np.full((32, 48), shade, np.uint8)
+            container.mux(video.encode(av.VideoFrame.from_ndarray(pixels, "gray")))
+        if audio:
+            heard = av.AudioFrame.from_ndarray(np.zeros((1, 9600), np.int16), "s16", "mono")
+            heard.sample_rate, heard.pts = 48_000, 0
+            container.mux(audio.encode(heard) + audio.encode(None))
+    whole = path.read_bytes()
+    for padding in (0, 5000):
+        path.write_bytes(whole + bytes(padding))
+        assert read_source(path) == (3, [])
+
+
+@pytest.mark.parametrize("kind", ["mxf", "y4m", "mjpeg"])
+def test_a_cut_is_a_fault_in_rarer_formats(tmp_path, kind):
+    size = (path := write(tmp_path, kind)).stat().st_size
+    assert passed_as_whole(path, range(size // 2, size, size // 31)) == []
+
+
+def test_a_dv_file_needs_all_of_its_last_frame(tmp_path):
+    with av.open(path := tmp_path / "in.dv", "w") as container:
+        video = container.add_stream("dvvideo", 25, width=720, height=576, pix_fmt="yuv420p")
+        frame = av.VideoFrame.from_ndarray(np.zeros((576, 720, 3), np.uint8))
+        for frame.pts in range(3):
+            container.mux(video.encode(frame))
+    whole = path.read_bytes()
+    for data in (whole, whole + bytes(500), whole + ID3):
+        path.write_bytes(data)
+        assert read_source(path)[1] == []
+    for data in (whole[:-150_000], whole[:-80], whole[:-500] + bytes(500)):
+        path.write_bytes(data)
+        assert "cut short" in read_source(path)[1][-1]
+
+
+@pytest.mark.parametrize("kept", [1, 4])
+def test_a_cut_in_the_time_stamp_of_an_m2ts_cell_is_a_fault(tmp_path, kept):
+    data = (path := write(tmp_path, "m2ts")).read_bytes()
+    lengths = [place + kept for place, _ in packets(path)[8:] if data[place] not in b"\0\r\n"]
+    assert passed_as_whole(path, lengths) == []
+
+
+@pytest.mark.parametrize(("kind", "cell"), [("ts", 188), ("m2ts", 192)])
+def test_a_cut_between_the_cells_of_a_packet_of_sound_is_a_fault(tmp_path, kind, cell):
+    with av.open(path := write(tmp_path, kind, sound=1)) as container:
+        ends = [packet.pos + cell for packet in container.demux(audio=0) if packet.pos]
+    data, flags = path.read_bytes(), cell - 187
+    lengths = [end for end in ends if end < len(data) and not data[end + flags] & 0x40]  # goes on
+    assert passed_as_whole(path, lengths) == []
+
+
+@pytest.mark.parametrize("field", [b"filesize", b"whatever"])
+def test_a_trailer_that_ffmpeg_fails_on_is_no_fault(tmp_path, field):
+    path = write_clip(tmp_path / "in.flv", moving(1) * 150, sound="aac")  # longer than its probe
+    path.write_bytes(path.read_bytes().replace(b"filesize", field) + SAMSUNG)
+    assert read_source(path) == (150, [])
+
+
+@pytest.mark.parametrize("between", [b"", ID3, bytes(5000)], ids=["nothing", "a tag", "zeros"])
+@pytest.mark.parametrize(("kind", "piped"), [*WAYS, ("mkv", False), ("mkv", True)])
+def test_joined_recordings_are_all_read_or_named_as_the_fault(tmp_path, kind, piped, between):
+    first = write(tmp_path, kind, piped, sound=1).read_bytes()
+    path = write(tmp_path, kind, piped, sound=1)
+    path.write_bytes(first + between + path.read_bytes())
+    count, faults = read_source(path)
+    if count == 2 * COUNT:
+        assert faults == []
+    else:
+        assert kind not in ("avi", "mpg", "vob", "ts", "m2ts", "webm", "mkv") or between
+        assert len(faults) == 1 and "put end to end" in faults[0] and "-f concat" in faults[0]
+
+
+def test_a_long_hole_in_a_transport_stream_is_no_trailer(tmp_path):
+    data = (path := write(tmp_path, "ts")).read_bytes()
+    path.write_bytes(data + bytes(300_000) + data)
+    assert "it is damaged" in read_source(path)[1][0]
+
+
+def test_joined_matroskas_need_not_share_a_clock(tmp_path):
+    first = write(tmp_path, "mkv").read_bytes()
+    path = write(tmp_path, "mkv", places=range(100, 100 + COUNT))
+    path.write_bytes(first + path.read_bytes())
+    assert read_source(path) == (2 * COUNT, [])
+
+
+@pytest.mark.parametrize("kind", ["avi", "wmv", "webm", "mkv", "gif"])
+def test_the_last_of_joined_recordings_may_be_cut_off(tmp_path, kind):
+    whole = (path := write(tmp_path, kind, piped=kind == "wmv")).read_bytes()
+    path.write_bytes(whole + whole[: len(whole) * 3 // 5])
+    assert "cut short" in read_source(path)[1][-1]
+
+
+@pytest.mark.parametrize("kind", ["webm", "mkv"])
+def test_a_cut_matroska_is_not_made_whole_by_another(tmp_path, kind):
+    whole = (path := write(tmp_path, kind)).read_bytes()
+    path.write_bytes(whole[: len(whole) * 3 // 5] + whole)
+    assert read_source(path)[1]
+
+
+def test_joined_fragments_are_a_fault_before_the_end(pipeline, tmp_path):
+    path = write(tmp_path, "mp4")
+    path.write_bytes(path.read_bytes() * 2)
+    with pytest.raises(Sam3Error, match="put end to end"):
+        annotate(pipeline, path, "square", Sampling(stride=99, seconds=1.2))
+
+
+def test_a_repeated_header_is_no_further_recording(tmp_path):
+    data = (path := write(tmp_path, "avi", piped=True)).read_bytes()
+    path.write_bytes(data + data[: data.index(b"movi") + 4])
+    assert read_source(path) == (COUNT, [])
+    data = (path := write(tmp_path, "dash")).read_bytes()
+    first, second, *_ = (found.start() - 4 for found in re.finditer(b"moof", data))
+    path.write_bytes(data[:second] + data[:first] + data[second:])
+    assert read_source(path) == (COUNT, [])
+
+
+def test_a_preview_in_a_box_of_its_own_is_no_further_recording(tmp_path):
+    data = (path := write(tmp_path, "mov")).read_bytes()
+    path.write_bytes(data + struct.pack(">I4s", 8 + len(data), b"mpvd") + data)
+    assert read_source(path) == (COUNT, [])
+
+
 def test_a_fragment_without_its_data_is_a_fault(tmp_path):
     path = write(tmp_path, "mp4")
     lengths = [found.start() - 4 for found in re.finditer(b"mdat", path.read_bytes())]
@@ -113,7 +287,17 @@ def test_a_fragment_without_its_data_is_a_fault(tmp_path):
 @pytest.mark.parametrize(("kind", "piped"), WAYS)
 def test_a_whole_file_has_no_fault(tmp_path, kind, piped, how):
     whole = (path := write(tmp_path, kind, piped, **how)).read_bytes()
-    for padding in (b"", bytes(1), bytes(3000), b"\xff" * 777):
+    for padding in (
+        b"",
+        bytes(1),
+        bytes(3000),
+        bytes(300_000),
+        b"\xff" * 777,
+        b"\n",
+        ID3,
+        SAMSUNG,
+        HEIF,
+    ):
         path.write_bytes(whole + padding)
         assert read_source(path) == (COUNT, []), len(padding)
 

@@ -10,6 +10,7 @@ import av
 
 from sam3_triton.workflows.video.clock import LONGEST_PAUSE
 from sam3_triton.workflows.video.cutoff import TS_CELLS
+from sam3_triton.workflows.video.parts import OPENING, File
 
 _IN_SEQUENCE = {"matroska", "avi", "flv"}  # containers that are read front to back, with few gaps
 _HEADERS = 256  # bytes, at the most, between their packets
@@ -29,6 +30,7 @@ class LossWatch:
         self._due: Fraction | None = None  # the next picture's time
         self._place: int | None = None  # of the last picture that had one
         self._has_skipped = False
+        self._skipped = 0, 0  # the latest such bytes, from and to
         self._after_skip = self._after_break = 0  # packets for which each is still in doubt
 
     def follow(self, packet: av.Packet) -> None:
@@ -38,7 +40,7 @@ class LossWatch:
         if self._read_to is not None and packet.pos > self._read_to + _HEADERS:
             self._has_skipped = True
             if "avi" not in self._formats:  # which pauses by empty chunks, and FFmpeg skips those
-                self._after_skip = _REORDERED
+                self._after_skip, self._skipped = _REORDERED, (self._read_to, packet.pos)
         size = packet.size + sum(side.data_size for side in packet.iter_sidedata())
         self._read_to = max(packet.pos, self._read_to or 0) + size  # laced ones share a place
 
@@ -49,8 +51,11 @@ class LossWatch:
         is_lost = self._is_broken(packet)
         if packet.dts is not None and packet.time_base:
             time = packet.dts * packet.time_base
+            if self._due is not None and time < self._due - _REORDERED * self._usual:
+                self._after_skip = 0  # the next recording's clock
             if self._due is not None and self._usual / 2 < time - self._due <= LONGEST_PAUSE:
-                is_lost |= self._after_skip > 0 or self._is_overwritten(packet.pos)
+                is_lost |= self._after_skip > 0 and not self._has_skipped_a_header()
+                is_lost |= self._is_overwritten(packet.pos)
             self._due = time + max((packet.duration or 0) * packet.time_base, self._usual)
             self._place = packet.pos or self._place
         self._after_skip -= 1
@@ -64,6 +69,12 @@ class LossWatch:
             self._after_break = _TO_A_JOIN + 1
         self._after_break = -1 if packet.is_keyframe else self._after_break - 1
         return self._after_break == 0
+
+    def _has_skipped_a_header(self) -> bool:
+        if not (self._file and self._file.exists()):
+            return False
+        with self._file.open("rb") as file:
+            return File(file).find(OPENING, *self._skipped) is not None
 
     def _is_overwritten(self, place: int | None) -> bool:
         """Whether the file up to there is no row of cells, each of which has a "G"."""

@@ -10,8 +10,9 @@ from typing import Any
 import av
 
 from sam3_triton.errors import InvalidInput, Sam3Error
-from sam3_triton.workflows.video import colour, cutoff
+from sam3_triton.workflows.video import colour
 from sam3_triton.workflows.video.clock import Clock
+from sam3_triton.workflows.video.ending import EndWatch
 from sam3_triton.workflows.video.losses import LossWatch
 from sam3_triton.workflows.video.source import USUAL_RATE, Frame, Item, Layout, VideoSource
 
@@ -64,37 +65,68 @@ class FfmpegSource(VideoSource):
     def everything(self) -> Iterator[Item]:
         start = None if self.live else Fraction(self._container.start_time or 0, av.time_base)
         clock = Clock(start, 1 / self.rate, self.tick, self.joinable)
-        layout, index, end, last = None, 0, 0.0, None
+        layout, index = None, 0
         formats = self._container.format.name.split(",")
         losses = LossWatch(formats, self.joinable, 1 / self.rate, self._file)
+        ends, failure = EndWatch(formats, self._file), None
         try:
-            for packet in self._container.demux():
-                if packet.pts is not None and packet.time_base:
-                    end = max(end, float((packet.pts + (packet.duration or 0)) * packet.time_base))
+            for packet in self._packets(ends):
+                is_picture = packet.stream is self._stream
                 losses.follow(packet)
-                if packet.stream is self._stream and packet.pos is not None:
-                    last = packet.pos
-                if packet.stream is self._stream and losses.shows_a_loss(packet):
+                if is_picture and losses.shows_a_loss(packet):
                     self._note_damage()
+                pictures = self._decode(packet) if is_picture else []
+                ends.follow(packet, is_picture)  # only now has it been read
+                if is_picture and ends.shows_a_join(packet):
+                    self._note_join()
                 if packet.stream is self.audio and packet.size:
                     clock.hold(packet)
-                for decoded in self._decode(packet) if packet.stream is self._stream else ():
+                for decoded in pictures:
                     colour.check(decoded, self.name)
                     layout = layout or Layout.of(decoded)
                     yield Frame(index, *clock.place(decoded), layout, decoded)
                     index += 1
                 yield from clock.release()
         except av.FFmpegError as error:
-            self.faults.append(f"{self.name} broke off after {index} frames: {cause_of(error)}")
+            failure = error
         yield from clock.release(everything=True)
-        file = self._file if self._file and self._file.exists() else None  # it may have been moved
-        exact = cutoff.has_exact_duration(file, formats)
-        if exact and self.seconds and end < self.seconds - 0.25 - 2 / self.rate:
+        self._note_end(ends, index, failure)
+
+    def _packets(self, ends: EndWatch) -> Iterator[av.Packet]:
+        is_at_a_trailer = False
+        while True:
+            try:
+                yield from self._container.demux()
+                return
+            except (av.InvalidDataError, av.BlockingIOError) as error:
+                is_at_a_trailer = is_at_a_trailer or ends.is_at_a_trailer()
+                if not is_at_a_trailer:
+                    raise
+                if isinstance(error, av.InvalidDataError):  # the other only asks for another try
+                    break
+        empty = av.Packet()  # it brings out the frames that the decoder holds
+        empty.stream = self._stream
+        yield empty
+
+    def _note_end(self, ends: EndWatch, frames: int, failure: Exception | None) -> None:
+        if (ending := ends.ending()) == "joined":
+            self._note_join()
+            return
+        if failure:
+            self.faults.append(f"{self.name} broke off after {frames} frames: {cause_of(failure)}")
+        end, stated = ends.seconds, self.seconds or 0
+        if end < stated - 0.25 - 2 / self.rate and ends.has_exact_duration():
             self.faults.append(
-                f"{self.name} is cut short: it ends at {end:.1f} s of {self.seconds:.1f} s"
+                f"{self.name} is cut short: it ends at {end:.1f} s of {stated:.1f} s"
             )
-        elif file and last is not None and cutoff.is_cut_off(file, formats, last):
-            self.faults.append(f"{self.name} is cut short: it ends after {index} frames")
+        elif ending == "cut":
+            self.faults.append(f"{self.name} is cut short: it ends after {frames} frames")
+
+    def _note_join(self) -> None:
+        self.faults[:] = [
+            f"{self.name} is several recordings put end to end, and they cannot all be read; "
+            "give each by itself, or join them with `ffmpeg -f concat`"
+        ]
 
     def _decode(self, packet: av.Packet) -> list[av.VideoFrame]:
         if not packet.size and packet.pts is not None:  # "the same again", and not the end
@@ -121,6 +153,6 @@ def cause_of(error: Exception) -> str:
     """Without the address, which PyAV's own message repeats, password and all."""
     if isinstance(error, av.ExitError):
         return _silence()
-    if isinstance(error, av.InvalidDataError | av.EOFError):
+    if isinstance(error, av.InvalidDataError | av.EOFError | av.BlockingIOError):
         return "it is damaged, or not a video"
     return getattr(error, "strerror", None) or str(error)
