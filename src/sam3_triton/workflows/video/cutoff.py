@@ -11,7 +11,7 @@ import zlib
 from collections.abc import Callable
 from typing import NamedTuple
 
-from sam3_triton.workflows.video.parts import OPENING, File
+from sam3_triton.workflows.video.parts import OPENING, VideoBytes
 
 TS_CELLS = ((188, 0), (192, 4), (204, 16))  # their size, and the "G" from a packet's `pos`
 _TS_BACK = 2048  # cells before the last picture, in which a packet of sound may start
@@ -36,29 +36,29 @@ _DV_BLOCK = 80  # bytes, of which the first is never zero
 _MIRRORED = bytes(int(f"{byte:08b}"[::-1], 2) for byte in range(256))
 
 
-class Reading(NamedTuple):
+class LastRead(NamedTuple):
     start: int  # of the recording
     last: int  # the `pos` of the picture's last packet, which saves reading up to there
     size: int  # of that packet
 
 
-def end_of(file: File, formats: list[str], read: Reading) -> int | None:
+def end_of(file: VideoBytes, formats: list[str], read: LastRead) -> int | None:
     """None if the recording is cut off."""
     end = next((_ENDS[name](file, read) for name in formats if name in _ENDS), read.last)
     return None if end is None or end > file.size else end
 
 
-def has_exact_duration(file: File | None, formats: list[str]) -> bool:
+def has_exact_duration(file: VideoBytes | None, formats: list[str]) -> bool:
     """Into a pipe, FFmpeg writes as a Matroska's duration what it expects, and no size."""
     if file is None or "matroska" not in formats:
         return "mp4" in formats or "matroska" in formats
     return _segment(file, 0)[1] is not None
 
 
-def has_no_more(file: File, formats: list[str], last: int, read_to: int) -> bool:
+def has_no_more(file: VideoBytes, formats: list[str], last: int, read_to: int) -> bool:
     """Whether only a trailer is left, in the containers where FFmpeg fails on some."""
     if "ogg" in formats:
-        end = _ogg(file, Reading(0, last, 0))
+        end = _ogg(file, LastRead(0, last, 0))
         return end is not None and 0 < end < read_to + _OGG_PAGE
     if "mpegts" in formats:
         return file.find(_TS_ROW, _cells(file, last)[0]) is None
@@ -68,7 +68,7 @@ def has_no_more(file: File, formats: list[str], last: int, read_to: int) -> bool
     )
 
 
-def _avi(file: File, read: Reading) -> int | None:
+def _avi(file: VideoBytes, read: LastRead) -> int | None:
     def length_of(part: bytes) -> int:
         name, size, kind = struct.unpack_from("<4sI4s", part)
         if name == b"RIFF" or (name == b"LIST" and not 0 < size < _NO_SIZE):
@@ -86,7 +86,7 @@ def _avi(file: File, read: Reading) -> int | None:
     return file.row(read.start + 12, length_of, lambda part: 12 * (part[8:12] == b"movi"))
 
 
-def _flv(file: File, read: Reading) -> int | None:
+def _flv(file: VideoBytes, read: LastRead) -> int | None:
     def length_of(tag: bytes) -> int:  # from the size before it, as the last may have none after it
         return 15 + int.from_bytes(tag[5:8]) if tag[4] in (8, 9, 18) else 0
 
@@ -96,12 +96,12 @@ def _flv(file: File, read: Reading) -> int | None:
     return None if file.filled + 4 <= end <= file.size - 4 else end  # that size is never zero
 
 
-def _flv_size(file: File) -> float:
+def _flv_size(file: VideoBytes) -> float:
     found = _FLV_SIZE.search(file.read(0, _HEAD))
     return struct.unpack(">d", found[1])[0] if found else 0
 
 
-def _program_stream(file: File, read: Reading) -> int | None:
+def _program_stream(file: VideoBytes, read: LastRead) -> int | None:
     def length_of(part: bytes) -> int:
         if part.startswith(b"\0\0\1\xba"):
             return 14 + (part[13] & 7) if part[4] & 0x40 else 12  # MPEG-2, or MPEG-1
@@ -112,7 +112,7 @@ def _program_stream(file: File, read: Reading) -> int | None:
     return file.row(read.last, length_of)
 
 
-def _cells(file: File, last: int) -> tuple[int, int, int]:
+def _cells(file: VideoBytes, last: int) -> tuple[int, int, int]:
     """Where a transport stream's row of cells ends, and which of `TS_CELLS` fits it best."""
 
     def fit(size: int, lead: int) -> tuple[int, bool, int, int]:
@@ -125,7 +125,7 @@ def _cells(file: File, last: int) -> tuple[int, int, int]:
     return last + count * size, size, lead
 
 
-def _transport_stream(file: File, read: Reading) -> int | None:
+def _transport_stream(file: VideoBytes, read: LastRead) -> int | None:
     end, size, lead = _cells(file, read.last)
     if lead == 4 and file.size - end <= 4 and file.read(end, 4).strip(b"\0\xff\r\n"):
         return None  # in the time stamp before a "G": no trailer is that short
@@ -143,7 +143,7 @@ def _transport_stream(file: File, read: Reading) -> int | None:
     return None if any(rest > 0 for rest in owed.values()) else end
 
 
-def _asf(file: File, read: Reading) -> int | None:
+def _asf(file: VideoBytes, read: LastRead) -> int | None:
     if (properties := file.read(read.start, _HEAD).find(_ASF_PROPERTIES)) < 0:
         return read.last
     size, flags, packet = struct.unpack("<Q40xII", file.read(read.start + properties + 40, 56))
@@ -155,7 +155,7 @@ def _asf(file: File, read: Reading) -> int | None:
     return None if lacks_index or file.filled <= end - packet else end
 
 
-def _ogg(file: File, read: Reading) -> int | None:
+def _ogg(file: VideoBytes, read: LastRead) -> int | None:
     """A track's last page says that it is. FFmpeg drops a page whose checksum is wrong."""
     place, track = read.last, file.read(read.last + 14, 4)
     if file.read(place + 5, 1)[0] & 2:  # the next recording's header, which was taken for a picture
@@ -170,7 +170,7 @@ def _ogg(file: File, read: Reading) -> int | None:
     return None
 
 
-def _mp4(file: File, read: Reading) -> int | None:
+def _mp4(file: VideoBytes, read: LastRead) -> int | None:
     place, latest = read.start, b""
     while place < file.filled:
         size, name, large = struct.unpack(">I4sQ", file.read(place, 16))
@@ -183,7 +183,7 @@ def _mp4(file: File, read: Reading) -> int | None:
     return None if latest == b"moof" else place  # whose data must follow
 
 
-def _matroska(file: File, read: Reading) -> int | None:
+def _matroska(file: VideoBytes, read: LastRead) -> int | None:
     def length_of(part: bytes) -> int:
         header, size = _element(part)
         return header + (size or 0)  # without a size, on to its own parts
@@ -198,7 +198,7 @@ def _matroska(file: File, read: Reading) -> int | None:
     return None if end < read.last and file.find(OPENING, end) is None else end
 
 
-def _segment(file: File, start: int) -> tuple[int, int | None]:
+def _segment(file: VideoBytes, start: int) -> tuple[int, int | None]:
     """Where it starts, and where it ends if it says."""
     start += max(file.read(start, _HEAD).find(_MKV_SEGMENT), 0)
     header, size = _element(file.read(start, 12))
@@ -215,7 +215,7 @@ def _element(part: bytes) -> tuple[int, int | None]:
     return header, None if size == unknown else size
 
 
-def _gif(file: File, read: Reading) -> int | None:
+def _gif(file: VideoBytes, read: LastRead) -> int | None:
     """It ends with a ";" after its last block. Joined ones play in turn."""
 
     def palette(flags: int) -> int:
@@ -233,7 +233,7 @@ def _gif(file: File, read: Reading) -> int | None:
     return None if place > file.filled else place
 
 
-def _dv(file: File, read: Reading) -> int | None:
+def _dv(file: VideoBytes, read: LastRead) -> int | None:
     """Its frames are of one size, and FFmpeg makes a short one up from the one before."""
     place = min(read.last, file.filled - 1 - (file.filled - 1 - read.last) % read.size)
     if file.read(place, 1) != b"\x1f":  # a trailer
@@ -241,16 +241,16 @@ def _dv(file: File, read: Reading) -> int | None:
     return place + read.size if file.filled > place + read.size - _DV_BLOCK else None
 
 
-def _y4m(file: File, read: Reading) -> int | None:
+def _y4m(file: VideoBytes, read: LastRead) -> int | None:
     end = read.last + read.size
     return None if file.read(end, 1) == b"F" else end
 
 
-def _jpegs(file: File, read: Reading) -> int | None:
+def _jpegs(file: VideoBytes, read: LastRead) -> int | None:
     return file.find(_JPEG_END, file.size - read.size)
 
 
-_ENDS: dict[str, Callable[[File, Reading], int | None]] = {
+_ENDS: dict[str, Callable[[VideoBytes, LastRead], int | None]] = {
     "avi": _avi,
     "flv": _flv,
     "mpeg": _program_stream,

@@ -8,7 +8,7 @@ from typing import Literal
 import av
 
 from sam3_triton.workflows.video import cutoff
-from sam3_triton.workflows.video.parts import BLOCK, OPENING, File
+from sam3_triton.workflows.video.parts import BLOCK, OPENING, VideoBytes
 
 Ending = Literal["whole", "cut", "joined"]
 
@@ -62,7 +62,7 @@ class EndWatch:
         with self._open() as file:
             if file is None or (last := self._last) is None:
                 return "whole"
-            read = cutoff.Reading(0, last, self._size)
+            read = cutoff.LastRead(0, last, self._size)
             while (end := cutoff.end_of(file, self._formats, read)) is not None:
                 after = max(end, read.start + 1)
                 # What lies before the last picture has been read, so it is not all searched.
@@ -83,14 +83,14 @@ class EndWatch:
         except av.FFmpegError:  # it is cut off itself
             return True
 
-    def _runs_into_zeros(self, file: File, end: int) -> bool:
+    def _runs_into_zeros(self, file: VideoBytes, end: int) -> bool:
         """Zeros that go on past the last part may be its own, and then padding. Its track tells."""
         return file.filled + len(_ZEROS) <= end < file.size and any(self._ends_oddly.values())
 
     @contextmanager
-    def _open(self) -> Iterator[File | None]:
+    def _open(self) -> Iterator[VideoBytes | None]:
         if self._path is None or not self._path.exists():  # it may have been moved
             yield None
             return
         with self._path.open("rb") as file:
-            yield File(file)
+            yield VideoBytes(file)

@@ -10,7 +10,7 @@ import av
 
 from sam3_triton.workflows.video.clock import LONGEST_PAUSE
 from sam3_triton.workflows.video.cutoff import TS_CELLS
-from sam3_triton.workflows.video.parts import OPENING, File
+from sam3_triton.workflows.video.parts import OPENING, VideoBytes
 
 _IN_SEQUENCE = {"matroska", "avi", "flv"}  # containers that are read front to back, with few gaps
 _HEADERS = 256  # bytes, at the most, between their packets
@@ -74,7 +74,7 @@ class LossWatch:
         if not (self._file and self._file.exists()):
             return False
         with self._file.open("rb") as file:
-            return File(file).find(OPENING, *self._skipped) is not None
+            return VideoBytes(file).find(OPENING, *self._skipped) is not None
 
     def _is_overwritten(self, place: int | None) -> bool:
         """Whether the file up to there is no row of cells, each of which has a "G"."""

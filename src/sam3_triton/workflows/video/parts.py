@@ -17,7 +17,7 @@ _LONGEST_MATCH = 1024
 Measure = Callable[[bytes], int]  # of a part, from its first bytes
 
 
-class File:
+class VideoBytes:
     def __init__(self, file: BinaryIO) -> None:
         self._file, self.size = file, file.seek(0, 2)
 
