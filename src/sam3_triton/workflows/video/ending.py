@@ -1,14 +1,12 @@
 """Whether FFmpeg has read all that a file should hold: it may be cut off, or be several files."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Literal
 
 import av
 
 from sam3_triton.workflows.video import cutoff
-from sam3_triton.workflows.video.parts import BLOCK, OPENING, VideoBytes
+from sam3_triton.workflows.video.parts import BLOCK, OPENING, VideoBytes, opened
 
 Ending = Literal["whole", "cut", "joined"]
 
@@ -50,16 +48,16 @@ class EndWatch:
         return self.ending() == "joined"
 
     def has_exact_duration(self) -> bool:
-        with self._open() as file:
+        with opened(self._path) as file:
             return cutoff.has_exact_duration(file, self._formats)
 
     def is_at_a_trailer(self) -> bool:
-        with self._open() as file:
+        with opened(self._path) as file:
             last, read_to = self._last or 0, self._read_to
             return file is not None and cutoff.has_no_more(file, self._formats, last, read_to)
 
     def ending(self) -> Ending:
-        with self._open() as file:
+        with opened(self._path) as file:
             if file is None or (last := self._last) is None:
                 return "whole"
             read = cutoff.LastRead(0, last, self._size)
@@ -86,11 +84,3 @@ class EndWatch:
     def _runs_into_zeros(self, file: VideoBytes, end: int) -> bool:
         """Zeros that go on past the last part may be its own, and then padding. Its track tells."""
         return file.filled + len(_ZEROS) <= end < file.size and any(self._ends_oddly.values())
-
-    @contextmanager
-    def _open(self) -> Iterator[VideoBytes | None]:
-        if self._path is None or not self._path.exists():  # it may have been moved
-            yield None
-            return
-        with self._path.open("rb") as file:
-            yield VideoBytes(file)

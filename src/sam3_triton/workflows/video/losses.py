@@ -10,7 +10,7 @@ import av
 
 from sam3_triton.workflows.video.clock import LONGEST_PAUSE
 from sam3_triton.workflows.video.cutoff import TS_CELLS
-from sam3_triton.workflows.video.parts import OPENING, VideoBytes
+from sam3_triton.workflows.video.parts import OPENING, opened
 
 _IN_SEQUENCE = {"matroska", "avi", "flv"}  # containers that are read front to back, with few gaps
 _HEADERS = 256  # bytes, at the most, between their packets
@@ -71,20 +71,17 @@ class LossWatch:
         return self._after_break == 0
 
     def _has_skipped_a_header(self) -> bool:
-        if not (self._file and self._file.exists()):
-            return False
-        with self._file.open("rb") as file:
-            return VideoBytes(file).find(OPENING, *self._skipped) is not None
+        with opened(self._file) as file:
+            return file is not None and file.find(OPENING, *self._skipped) is not None
 
     def _is_overwritten(self, place: int | None) -> bool:
         """Whether the file up to there is no row of cells, each of which has a "G"."""
         if "mpegts" not in self._formats:
             return False
-        if not (self._file and place and self._place and 0 < place - self._place < _MOST_CHECKED):
+        if not (place and self._place and 0 < place - self._place < _MOST_CHECKED):
             return False
-        with self._file.open("rb") as file:
-            file.seek(self._place)
-            data = file.read(place - self._place)
+        with opened(self._file) as file:
+            data = file.read(self._place, place - self._place) if file else b""
         return all(data[start::size].strip(b"G") for size, start in TS_CELLS)
 
     def _falls_short(self, last: av.Packet) -> bool:

@@ -1,8 +1,10 @@
 """A video file as a row of parts that state their lengths, read by seeking."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import cached_property
+from pathlib import Path
 from typing import BinaryIO
 
 # How a recording starts. A photograph may be a trailer, though HEIF and AVIF have MP4's boxes.
@@ -57,3 +59,13 @@ class VideoBytes:
             place += length
         is_short = self.filled <= place < stated - 1  # a byte may be padding
         return None if is_short or place > self.size else max(place, stated)
+
+
+@contextmanager
+def opened(path: Path | None) -> Iterator[VideoBytes | None]:
+    """None for a source that is no file, or one that has been moved since FFmpeg opened it."""
+    if path is None or not path.exists():
+        yield None
+        return
+    with path.open("rb") as file:
+        yield VideoBytes(file)
